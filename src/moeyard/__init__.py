@@ -1,0 +1,9 @@
+"""GPU kernels for serving DeepSeek-style models."""
+
+from moeyard.formats.tensor import QuantizedTensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "QuantizedTensor",
+]

@@ -1,0 +1,1 @@
+"""Benchmarks: our kernels beside their peers and their floors."""

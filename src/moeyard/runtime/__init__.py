@@ -1,0 +1,1 @@
+"""Device facts, backends, settings, and the compiler and launcher for C++ kernels."""

@@ -1,0 +1,89 @@
+"""Which backend runs a call, and why the others cannot."""
+
+import functools
+import importlib.util
+import warnings
+from collections.abc import Callable
+
+import torch
+
+from moeyard.runtime import settings
+from moeyard.runtime.device import device_info
+
+
+class BackendError(RuntimeError):
+    """The backend that was named cannot run this call on this machine."""
+
+
+def why_unavailable(backend: str, device: torch.device) -> str | None:
+    """Why `backend` can run nothing on `device`, or None if it can."""
+    if backend == "torch":
+        return None
+    if backend == "hybrid":
+        return why_unavailable("native", device) or why_unavailable("triton", device)
+    if backend in settings.disabled_backends():
+        return "MOEYARD_DISABLE turns it off"
+    if backend == "triton":
+        return _why_no_triton(device, settings.triton_is_interpreted())
+    return _why_no_native(device)
+
+
+def choose_backend(
+    op: str, named: str | None, device: torch.device, why_unsupported: Callable[[str], str | None]
+) -> str:
+    """The named backend, or else the fastest that supports the call.
+
+    `why_unsupported(backend)` gives the op's own objection to this call. It is asked only about
+    available backends other than torch, which supports everything.
+    """
+
+    def objection(backend: str) -> str | None:
+        return None if backend == "torch" else why_unavailable(backend, device) or why_unsupported(backend)
+
+    if named is None:
+        named = settings.requested_backend(op)
+    if named is not None:
+        if named not in settings.backends_of(op):
+            raise ValueError(f"backend is {named!r}; {op} accepts {', '.join(settings.backends_of(op))}")
+        if reason := objection(named):
+            raise BackendError(f"{op} cannot use the {named} backend: {reason}")
+        return named
+    if device.type != "cuda":
+        return "torch"
+    reasons = []
+    for backend in ("native", "triton"):
+        if (reason := objection(backend)) is None:
+            return backend
+        reasons.append(f"{backend}: {reason}")
+    _warn_once(f"{op} falls back to the slow torch backend ({'; '.join(reasons)})")
+    return "torch"
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+
+@functools.cache
+def _why_no_triton(device: torch.device, interpreted: bool) -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "the triton package is not installed"
+    info = device_info(device)
+    if not info.is_gpu:
+        return None if interpreted else "it needs a GPU, or TRITON_INTERPRET=1"
+    if info.is_nvidia and int(info.arch.removeprefix("sm_")) < 80:
+        return f"it needs sm_80 or later, and this GPU is {info.arch}"
+    return None
+
+
+@functools.cache
+def _why_no_native(device: torch.device) -> str | None:
+    if not device_info(device).is_nvidia:
+        return "it needs an NVIDIA GPU"
+    from moeyard.runtime import compiler
+
+    try:
+        compiler.compiler_version()
+    except compiler.CompileError as error:
+        return str(error)
+    return None

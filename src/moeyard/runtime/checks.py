@@ -1,0 +1,63 @@
+"""Argument checks shared by the ops. Each error names the argument, what came and what is accepted."""
+
+from collections.abc import Collection, Sequence
+
+import torch
+
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+FLOAT_DTYPES = (*HALF_DTYPES, torch.float32)
+INDEX_DTYPES = (torch.int32, torch.int64)
+ROW_ALIGNMENT = 16
+
+
+def check_tensor(
+    name: str,
+    value: object,
+    *,
+    shape: Sequence[int | str] | None = None,
+    dtypes: Collection[torch.dtype] | None = None,
+    device: torch.device | None = None,
+) -> torch.Tensor:
+    """In `shape`, a string names an axis that may have any length."""
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected a torch.Tensor")
+    if dtypes is not None and value.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {value.dtype}; expected {' or '.join(map(str, dtypes))}")
+    if shape is not None and not _matches(value.shape, shape):
+        raise ValueError(f"{name} has shape {list(value.shape)}; expected [{', '.join(map(str, shape))}]")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}; expected {device}")
+    return value
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in tuple(choices):
+        raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}")
+
+
+def check_int(name: str, value: object, *, least: int, most: int | None = None) -> None:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected an int")
+    if value < least or (most is not None and value > most):
+        accepted = f"at least {least}" if most is None else f"{least} to {most}"
+        raise ValueError(f"{name} is {value}; expected {accepted}")
+
+
+def has_aligned_rows(tensor: torch.Tensor) -> bool:
+    """Whether each row is dense and starts on a 16-byte boundary, as vector and bulk copies need."""
+    *leading, last = tensor.stride()
+    if (last != 1 and tensor.shape[-1] != 1) or tensor.data_ptr() % ROW_ALIGNMENT:
+        return False
+    step = ROW_ALIGNMENT // tensor.element_size()
+    return all(size == 1 or stride % step == 0 for size, stride in zip(tensor.shape, leading, strict=False))
+
+
+def with_aligned_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor`, or a dense copy if kernels cannot read it in place."""
+    return tensor if has_aligned_rows(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _matches(actual: torch.Size, wanted: Sequence[int | str]) -> bool:
+    return len(actual) == len(wanted) and all(
+        isinstance(want, str) or want == size for size, want in zip(actual, wanted, strict=True)
+    )

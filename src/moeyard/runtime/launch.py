@@ -1,0 +1,110 @@
+"""Loads C++ kernels and launches them on torch's current stream."""
+
+import ctypes
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from moeyard.runtime.compiler import compile_kernel
+from moeyard.runtime.device import device_info
+from moeyard.runtime.driver import checked, cu
+from moeyard.runtime.params import param_layout
+from moeyard.runtime.source import KernelSource
+
+Dims = tuple[int, ...]
+
+
+class Kernel:
+    """One compiled kernel, loaded on one device. Get it from `load_kernel`."""
+
+    def __init__(self, source: KernelSource, device: torch.device) -> None:
+        info = device_info(device)
+        self._device_index = device.index
+        self._layout = param_layout(source)
+        self._context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(device.index))))
+        cubin = compile_kernel(source, info.arch)
+        module = self._call(cu.cuModuleLoadData, cubin)
+        self._function = self._call(cu.cuModuleGetFunction, module, source.entry.encode())
+        _, size = self._call(cu.cuFuncGetParamInfo, self._function, 0)
+        if size != self._layout.size:
+            raise RuntimeError(
+                f"{source.entry} takes {size} bytes, but its struct packs to {self._layout.size}"
+            )
+        attribute = cu.CUfunction_attribute
+        static = self._call(
+            cu.cuFuncGetAttribute, attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self._function
+        )
+        dynamic = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self._call(cu.cuFuncSetAttribute, self._function, dynamic, info.shared_memory - static)
+
+    def launch(
+        self,
+        params: Mapping[str, Any],
+        *,
+        grid: Dims,
+        threads: int,
+        shared_bytes: int = 0,
+        cluster: Dims = (1,),
+        overlap: bool = False,
+    ) -> None:
+        """`params` has a value for each field of the kernel's struct.
+
+        `overlap` lets the kernel start before the one ahead of it in the stream has ended
+        (programmatic dependent launch). It must then call `wait_for_previous_kernel()` before it
+        touches global memory.
+        """
+        stream = torch._C._cuda_getCurrentRawStream(self._device_index)
+        config = _launch_config(grid, threads, shared_bytes, cluster, overlap and overlap_allowed, stream)
+        arguments = (ctypes.c_char_p * 1)(self._layout.pack(params))
+        self._call(cu.cuLaunchKernelEx, config, self._function, ctypes.addressof(arguments), 0)
+
+    def resident_clusters(self, *, threads: int, shared_bytes: int, cluster: Dims) -> int:
+        """How many clusters fit on the device at once. Clusters cannot span its SM groups."""
+        config = _launch_config(cluster, threads, shared_bytes, cluster, False, 0)
+        return int(self._call(cu.cuOccupancyMaxActiveClusters, self._function, config))
+
+    def _call(self, function: Any, *arguments: Any) -> Any:
+        # The calling thread may be on another device, or not have used CUDA yet.
+        checked(cu.cuCtxPushCurrent(self._context))
+        try:
+            return checked(function(*arguments))
+        finally:
+            cu.cuCtxPopCurrent()
+
+
+# Benchmarks clear this to report times without programmatic dependent launch.
+overlap_allowed = True
+
+
+@functools.cache
+def load_kernel(source: KernelSource, device: torch.device) -> Kernel:
+    return Kernel(source, device)
+
+
+@functools.lru_cache(maxsize=4096)
+def _launch_config(
+    grid: Dims, threads: int, shared_bytes: int, cluster: Dims, overlap: bool, stream: int
+) -> Any:
+    attributes = []
+    if math.prod(cluster) > 1:
+        attribute = cu.CUlaunchAttribute()
+        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        dims = attribute.value.clusterDim
+        dims.x, dims.y, dims.z = (*cluster, 1, 1)[:3]
+        attributes.append(attribute)
+    if overlap:
+        attribute = cu.CUlaunchAttribute()
+        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(attribute)
+    config = cu.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_bytes
+    config.hStream = cu.CUstream(stream)
+    config.attrs = attributes
+    config.numAttrs = len(attributes)
+    return config

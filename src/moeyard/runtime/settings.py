@@ -1,0 +1,67 @@
+"""The only module that reads the environment."""
+
+import functools
+import os
+from pathlib import Path
+
+BACKENDS = ("native", "triton", "torch")
+OPS = ("quantize", "gemm", "mla", "ep", "moe")
+
+
+def requested_backend(op: str) -> str | None:
+    """The backend that MOEYARD_BACKEND names for `op`, if any."""
+    return _parse_backends(os.environ.get("MOEYARD_BACKEND", "")).get(op)
+
+
+def disabled_backends() -> frozenset[str]:
+    return _parse_disabled(os.environ.get("MOEYARD_DISABLE", ""))
+
+
+def cache_dir() -> Path:
+    if named := os.environ.get("MOEYARD_CACHE_DIR"):
+        return Path(named).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "moeyard"
+
+
+def debug_dump_dir() -> Path | None:
+    named = os.environ.get("MOEYARD_DEBUG_DUMP")
+    return Path(named).expanduser() if named else None
+
+
+def triton_is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def backends_of(op: str) -> tuple[str, ...]:
+    """Every name that `op` accepts as a backend."""
+    return (*BACKENDS, "hybrid") if op == "ep" else BACKENDS
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip().lower() for item in text.split(",") if item.strip()]
+
+
+@functools.cache
+def _parse_backends(text: str) -> dict[str, str]:
+    default: dict[str, str] = {}
+    named: dict[str, str] = {}
+    for item in _items(text):
+        op, _, backend = (part.strip() for part in item.rpartition("="))
+        if op and op not in OPS:
+            raise ValueError(f"MOEYARD_BACKEND names the op {op!r}; the ops are {', '.join(OPS)}")
+        accepted = backends_of(op or "ep")
+        if backend not in accepted:
+            raise ValueError(f"MOEYARD_BACKEND has {item!r}; the backends are {', '.join(accepted)}")
+        if op:
+            named[op] = backend
+        else:
+            default |= {each: backend for each in OPS if backend in backends_of(each)}
+    return default | named
+
+
+@functools.cache
+def _parse_disabled(text: str) -> frozenset[str]:
+    names = frozenset(_items(text))
+    if unknown := names - {"native", "triton"}:
+        raise ValueError(f"MOEYARD_DISABLE has {min(unknown)!r}; it takes native, triton or both")
+    return names

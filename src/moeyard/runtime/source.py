@@ -1,0 +1,39 @@
+"""A C++ kernel as the host sees it: a file, an entry point and compile-time constants."""
+
+import functools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+INCLUDE_DIR = Path(__file__).parent / "include"
+_INCLUDE = re.compile(r'^\s*#include "([^"]+)"', re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    path: Path
+    entry: str  # an `extern "C" __global__` function whose one argument is a struct
+    constants: tuple[tuple[str, int], ...] = ()  # given to the compiler as macros
+
+    @classmethod
+    def of(cls, path: Path, entry: str, **constants: int) -> "KernelSource":
+        return cls(path, entry, tuple(sorted((name, int(value)) for name, value in constants.items())))
+
+    @property
+    def defines(self) -> list[str]:
+        return [f"-D{name}={value}" for name, value in self.constants]
+
+    @property
+    def files(self) -> dict[str, str]:
+        """The text of the file and of all that it includes, by name, the file itself first."""
+        return _read_with_includes(self.path)
+
+
+@functools.cache
+def _read_with_includes(path: Path) -> dict[str, str]:
+    text = path.read_text(encoding="utf-8")
+    files = {path.name: text}
+    for name in _INCLUDE.findall(text):
+        beside = path.parent / name
+        files |= _read_with_includes(beside if beside.exists() else INCLUDE_DIR / name)
+    return files

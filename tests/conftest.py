@@ -1,0 +1,47 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    # Triton reads this when a kernel is defined, so it is set before any is imported.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=25,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    has_hopper = HAS_GPU and torch.cuda.get_device_capability() == (9, 0) and not torch.version.hip
+    for item in items:
+        if item.get_closest_marker("hopper"):
+            item.add_marker(pytest.mark.gpu)
+            if not has_hopper:
+                item.add_marker(pytest.mark.skip(reason="needs an sm_90 GPU"))
+        elif item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def device():
+    return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+
+@pytest.fixture(params=["torch", "triton", pytest.param("native", marks=pytest.mark.hopper)])
+def backend(request):
+    """Each backend in turn. Without a GPU, Triton is interpreted."""
+    return request.param
