@@ -8,6 +8,9 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Triton reads this when a kernel is defined, so it is set before any is imported.
     os.environ.setdefault("TRITON_INTERPRET", "1")
+    from moeyard.testing import interpreter
+
+    interpreter.install()
 
 settings.register_profile(
     "seeded",
