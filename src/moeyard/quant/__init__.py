@@ -1,0 +1,1 @@
+"""Quantizing tensors to the MX formats and to row-scaled fp8."""

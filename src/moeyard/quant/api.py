@@ -1,0 +1,32 @@
+"""`quantize`: validate, allocate, choose, launch."""
+
+import torch
+
+from moeyard.formats.encode import SCALE_RULES, encode
+from moeyard.formats.numbers import MX_BLOCK, format_named
+from moeyard.formats.tensor import QuantizedTensor
+from moeyard.runtime.backends import choose_backend
+from moeyard.runtime.checks import FLOAT_DTYPES, check_choice, check_tensor
+
+
+def quantize(
+    x: torch.Tensor, format: str, *, rule: str = "floor", backend: str | None = None
+) -> QuantizedTensor:
+    """Rounds `x` (bf16, fp16 or fp32) to `format`, with scales along its last axis.
+
+    Elements round to nearest, with ties to even, and saturate. A block (for "fp8_row", a row) that
+    holds a NaN or an infinity gets a NaN scale and zero elements. Every backend gives the same bits.
+
+    `rule` picks an MX block's scale from its largest magnitude, and does not affect "fp8_row":
+    "floor" rounds that down to a power of two (OCP MX v1.0) and "ceil" rounds it up; "even" first
+    rounds it to the element's precision; "rceil" takes the smallest scale at which nothing saturates.
+    """
+    check_tensor("x", x, dtypes=FLOAT_DTYPES)
+    target = format_named(format)
+    check_choice("rule", rule, SCALE_RULES)
+    if x.dim() == 0:
+        raise ValueError("x has no axes; expected at least one")
+    if target.is_mx and x.shape[-1] % MX_BLOCK:
+        raise ValueError(f"x has shape {list(x.shape)}; {format} needs rows of a multiple of {MX_BLOCK}")
+    choose_backend("quantize", backend, x.device, lambda _: "it has no quantize kernel")
+    return encode(x, format, rule)
