@@ -1,0 +1,263 @@
+"""ExpertParallel: checks each call, keeps track of batches, and leaves the work to a backend."""
+
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+
+from moeyard.ep import connect
+from moeyard.ep.arena import ArenaLayout
+from moeyard.ep.batch import Combined, Dispatched, Engine, Handle, Outgoing, Rows, Stage
+from moeyard.ep.config import EPConfig, Problem
+from moeyard.ep.errors import RoutingError
+from moeyard.formats.tensor import QuantizedTensor
+from moeyard.runtime.checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor
+from moeyard.runtime.device import resolve_device
+
+
+class ExpertParallel:
+    """One rank's end of dispatch and combine. Expert e lives on rank `e // (num_experts / world)`.
+
+    Building it is collective over `group` (the default group if None), and all ranks must then make the
+    same calls in the same order. It has the attributes `config`, `rank`, `world`, `device` and `backend`.
+    """
+
+    def __init__(
+        self,
+        config: EPConfig,
+        group: dist.ProcessGroup | None = None,
+        *,
+        device: torch.device | str | None = None,
+    ) -> None:
+        if not dist.is_initialized():
+            raise RuntimeError(
+                "torch.distributed has no process group; start one, or use ExpertParallel.local"
+            )
+        group = dist.group.WORLD if group is None else group
+        if not isinstance(group, dist.ProcessGroup):
+            raise TypeError(f"group is a {type(group).__name__}; expected a ProcessGroup that has this rank")
+        device = resolve_device(device)
+        backend, engine = connect.group_engine(config, group, device)
+        self._start(Problem(config, group.size()), group.rank(), device, backend, engine)
+
+    @classmethod
+    def local(cls, config: EPConfig, world: int, device: torch.device | str | None = None) -> list[Self]:
+        """All the ranks in this process, on one device.
+
+        A whole `dispatch` or `combine` waits for the other ranks, so each then needs its own stream (on
+        the torch backend, its own thread). On one stream, call each half on every rank, in rank order.
+        """
+        problem, device = Problem(config, world), resolve_device(device)
+        backend, engines = connect.local_engines(problem, device)
+        ranks = [cls.__new__(cls) for _ in engines]
+        for rank, engine in enumerate(engines):
+            ranks[rank]._start(problem, rank, device, backend, engine)
+        return ranks
+
+    @staticmethod
+    def arena_bytes(config: EPConfig, world: int) -> int:
+        """The device memory that each rank allocates, on any backend but torch."""
+        return ArenaLayout(Problem(config, world)).bytes
+
+    def _start(self, problem: Problem, rank: int, device: torch.device, backend: str, engine: Engine) -> None:
+        self.config, self.world = problem.config, problem.world
+        self.rank, self.device, self.backend = rank, device, backend
+        self._output_shape = (*problem.row_shape, self.config.hidden)
+        self._engine: Engine | None = engine
+        self._identity = object()
+        self._free = [True] * self.config.in_flight
+
+    def dispatch(
+        self,
+        x: Rows,
+        topk_ids: torch.Tensor | None = None,
+        topk_weights: torch.Tensor | None = None,
+        *,
+        handle: Handle | None = None,
+    ) -> Dispatched:
+        """Sends each token once to every rank that has one of its experts, and returns what came here.
+
+        An earlier `handle`, combined or not, may stand in for the routing.
+        """
+        _, got = self._send(x, topk_ids, topk_weights, handle, receive=True)
+        assert got is not None
+        return got
+
+    def dispatch_send(
+        self,
+        x: Rows,
+        topk_ids: torch.Tensor | None = None,
+        topk_weights: torch.Tensor | None = None,
+        *,
+        handle: Handle | None = None,
+    ) -> Handle:
+        """The first half of `dispatch`. It waits only until the lower ranks have begun theirs."""
+        return self._send(x, topk_ids, topk_weights, handle, receive=False)[0]
+
+    def dispatch_recv(self, handle: Handle) -> Dispatched:
+        got = self._engine_for(handle, Stage.SENT).dispatch(handle, None, receive=True)
+        assert got is not None
+        handle.stage = Stage.RECEIVED
+        return got
+
+    def combine(
+        self, y: torch.Tensor | None, handle: Handle, *, return_weights: bool = False, scattered: bool = False
+    ) -> Any:
+        """Returns each token's sum, [tokens, hidden]. `y` has a row for each row that dispatch returned.
+
+        In the "tokens" layout `y` is already weighted; in the others combine applies the weights.
+        With `return_weights` the result is a pair, whose second member is the sum over the receiving
+        ranks of their `topk_weights`. `scattered` says that the rows were written to `scatter_targets`.
+        """
+        engine = self._check_combine(y, handle, return_weights, scattered)
+        return self._sum(engine, handle, y, send=True)
+
+    def combine_send(
+        self, y: torch.Tensor | None, handle: Handle, *, return_weights: bool = False, scattered: bool = False
+    ) -> None:
+        """The first half of `combine`. It never waits."""
+        self._check_combine(y, handle, return_weights, scattered).combine(handle, y, None, send=True)
+        handle.stage = Stage.RETURNING
+
+    def combine_recv(self, handle: Handle) -> Any:
+        return self._sum(self._engine_for(handle, Stage.RETURNING), handle, None, send=False)
+
+    def combine_buffer(self, handle: Handle) -> torch.Tensor:
+        """A place for the experts' output. A gather with no `combine_wire` reads it without a copy."""
+        shared = self._engine_for(handle, Stage.RECEIVED).shared_buffer(handle)
+        if shared is not None:
+            return shared
+        if handle.scratch is None:
+            handle.scratch = torch.empty(
+                self._output_shape, dtype=self.config.output_dtype, device=self.device
+            )
+        return handle.scratch
+
+    def scatter_targets(self, handle: Handle) -> torch.Tensor:
+        """For each row that dispatch returned, the int64 address of its place at home; 0 if it is unused."""
+        engine = self._engine_for(handle, Stage.RECEIVED)
+        self._require_scatter("scatter_targets")
+        return engine.scatter_targets(handle)
+
+    def check(self) -> None:
+        """Waits for the device, then raises PeerTimeout or RoutingError if a kernel flagged one."""
+        self._wait_for_device()
+        if self._usable_engine().take_bad_id():
+            raise RoutingError.of(self.rank, self.config.num_experts)
+
+    def close(self) -> None:
+        """Waits for this rank's kernels and lets go of its memory. It does not wait for the peers."""
+        if self._engine is not None:
+            self._wait_for_device()
+            self._engine = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"ExpertParallel(rank {self.rank} of {self.world}, {self.backend!r}, '{self.device}')"
+
+    def _send(
+        self,
+        x: Rows,
+        ids: torch.Tensor | None,
+        weights: torch.Tensor | None,
+        replayed: Handle | None,
+        *,
+        receive: bool,
+    ) -> tuple[Handle, Dispatched | None]:
+        engine = self._usable_engine()
+        if replayed is not None:
+            if ids is not None or weights is not None:
+                raise ValueError("handle came with topk_ids or topk_weights; expected one routing, not two")
+            self._check_owner(replayed)
+            ids, weights = replayed.topk_ids, replayed.topk_weights
+        format = self._check_tokens(x)
+        shape = (x.shape[0], self.config.top_k)
+        ids = check_tensor("topk_ids", ids, shape=shape, dtypes=INDEX_DTYPES, device=self.device)
+        weights = check_tensor("topk_weights", weights, shape=shape, dtypes=FLOAT_DTYPES, device=self.device)
+        if not any(self._free):
+            raise RuntimeError(
+                f"in_flight is {self.config.in_flight}, and that many batches await their combine; "
+                "combine one before the next dispatch"
+            )
+        own_ids = torch.empty(shape, dtype=torch.int32, device=self.device)
+        own_weights = torch.empty(shape, dtype=torch.float32, device=self.device)
+        handle = Handle(self._identity, self._free.index(True), format, own_ids, own_weights)
+        outgoing = Outgoing(x, ids.contiguous(), weights.detach().float().contiguous())
+        got = engine.dispatch(handle, outgoing, receive=receive)
+        self._free[handle.slot] = False
+        handle.stage = Stage.RECEIVED if receive else Stage.SENT
+        return handle, got
+
+    def _check_tokens(self, x: Rows) -> str | None:
+        """Returns the format in which `x` will travel."""
+        config, format = self.config, self.config.dispatch_format
+        if isinstance(x, QuantizedTensor):
+            if len(x.shape) != 2 or x.shape[1] != config.hidden:
+                raise ValueError(f"x has shape {list(x.shape)}; expected [tokens, {config.hidden}]")
+            if format not in (None, x.format):
+                raise ValueError(f"x has format {x.format!r}; expected the dispatch_format, {format!r}")
+            check_tensor("x", x.data, device=self.device)
+            format = x.format
+        else:
+            check_tensor("x", x, shape=("tokens", config.hidden), dtypes=(config.dtype,), device=self.device)
+        if x.shape[0] > config.max_tokens:
+            raise ValueError(f"x has {x.shape[0]} tokens; expected at most max_tokens, {config.max_tokens}")
+        return format
+
+    def _check_combine(
+        self, y: torch.Tensor | None, handle: Handle, return_weights: bool, scattered: bool
+    ) -> Engine:
+        engine = self._engine_for(handle, Stage.RECEIVED)
+        if scattered:
+            self._require_scatter("scattered=True")
+            if y is not None:
+                raise ValueError("y came with scattered=True; expected None, since the rows are already home")
+        else:
+            dtypes = (self.config.output_dtype,)
+            check_tensor("y", y, shape=self._output_shape, dtypes=dtypes, device=self.device)
+        handle.return_weights = bool(return_weights)
+        return engine
+
+    def _sum(self, engine: Engine, handle: Handle, y: torch.Tensor | None, *, send: bool) -> Any:
+        shape = (handle.tokens, self.config.hidden)
+        out = torch.empty(shape, dtype=self.config.output_dtype, device=self.device)
+        weights = torch.empty_like(handle.topk_weights) if handle.return_weights else None
+        engine.combine(handle, y, Combined(out, weights), send=send)
+        handle.stage, handle.scratch = Stage.COMBINED, None
+        self._free[handle.slot] = True
+        return out if weights is None else (out, weights)
+
+    def _usable_engine(self) -> Engine:
+        if self._engine is None:
+            raise RuntimeError("this ExpertParallel is closed")
+        self._engine.raise_if_failed()
+        return self._engine
+
+    def _engine_for(self, handle: Handle, stage: Stage) -> Engine:
+        engine = self._usable_engine()
+        self._check_owner(handle)
+        if handle.stage is not stage:
+            raise ValueError(f"handle is waiting for {handle.stage.value}; expected one for {stage.value}")
+        return engine
+
+    def _check_owner(self, handle: Handle) -> None:
+        if not isinstance(handle, Handle):
+            raise TypeError(f"handle is a {type(handle).__name__}; expected the handle of a dispatch")
+        if handle.owner is not self._identity:
+            raise ValueError(f"handle belongs to another op or rank; expected one from {self!r}")
+
+    def _require_scatter(self, what: str) -> None:
+        if self.config.combine_mode != "scatter":
+            raise ValueError(f"{what} needs combine_mode='scatter', but the config has 'gather'")
+
+    def _wait_for_device(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)

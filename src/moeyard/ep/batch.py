@@ -1,0 +1,108 @@
+"""One batch on its way out and back, and what a backend must do with it."""
+
+import enum
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from moeyard.formats.tensor import QuantizedTensor
+
+Rows = torch.Tensor | QuantizedTensor
+
+
+class Stage(enum.Enum):
+    """Where a batch is. The value is the call that it waits for."""
+
+    SENT = "dispatch_recv"
+    RECEIVED = "combine or combine_send"
+    RETURNING = "combine_recv"
+    COMBINED = "nothing, since it has been combined and is stale"
+
+
+@dataclass(eq=False, repr=False)
+class Handle:
+    """Names a batch in later calls. Its fields are private.
+
+    It holds its own copy of the routing, in which skipped and repeated ids are -1 with weight 0, and
+    the first of a repeated id has their summed weight.
+    """
+
+    owner: object
+    slot: int  # which of the batches in flight
+    format: str | None  # of the rows on the wire; None for the config's dtype
+    topk_ids: torch.Tensor
+    topk_weights: torch.Tensor
+    stage: Stage = Stage.SENT
+    return_weights: bool = False
+    scratch: torch.Tensor | None = None  # the combine buffer, where peers cannot read one in place
+
+    @property
+    def tokens(self) -> int:
+        return self.topk_ids.shape[0]
+
+    def __repr__(self) -> str:
+        return f"Handle(tokens={self.tokens}, stage={self.stage.name.lower()})"
+
+
+@dataclass(frozen=True, eq=False)
+class Dispatched:
+    """What a rank received. It is valid until `handle` is combined; unused rows may hold anything.
+
+    With C = world * max_tokens and L local experts:
+
+    | layout    | tokens                      | also                     |
+    |-----------|-----------------------------|--------------------------|
+    | "tokens"  | [C, hidden]                 |                          |
+    | "experts" | [L, C, hidden]              | `counts`, int32 [L]      |
+    | "sorted"  | [C * min(top_k, L), hidden] | `offsets`, int32 [L + 1] |
+
+    In every layout `count` (int32 [1]) is the number of tokens received, and `topk_ids` (int32, global,
+    -1 past `count`) and `topk_weights` (fp32), both [C, top_k], list them by source rank and token.
+    """
+
+    tokens: Rows
+    topk_ids: torch.Tensor
+    topk_weights: torch.Tensor
+    count: torch.Tensor
+    handle: Handle
+    counts: torch.Tensor | None = None
+    offsets: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    """The arguments of a dispatch, checked."""
+
+    x: Rows
+    topk_ids: torch.Tensor
+    topk_weights: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Combined:
+    """Where combine puts its results."""
+
+    out: torch.Tensor
+    weights: torch.Tensor | None
+
+
+class Engine(Protocol):
+    """One rank of one backend. Each leg runs its send half, its receive half, or both."""
+
+    def dispatch(self, handle: Handle, outgoing: Outgoing | None, *, receive: bool) -> Dispatched | None:
+        """Sends `outgoing`, if given, and fills in the handle's routing."""
+
+    def combine(self, handle: Handle, y: torch.Tensor | None, result: Combined | None, *, send: bool) -> None:
+        """Receives into `result`, if given. A send with no `y` means that the rows are already home."""
+
+    def shared_buffer(self, handle: Handle) -> torch.Tensor | None:
+        """Rows that peers read in place, if there are any."""
+
+    def scatter_targets(self, handle: Handle) -> torch.Tensor: ...
+
+    def raise_if_failed(self) -> None:
+        """Raises what has made the op unusable, without waiting for the device."""
+
+    def take_bad_id(self) -> bool:
+        """Whether an id was out of range since the last time that this was asked."""

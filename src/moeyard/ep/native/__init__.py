@@ -1,0 +1,1 @@
+"""Dispatch and combine in C++, from one source for CUDA and HIP."""
