@@ -13,7 +13,7 @@ SMALLEST_ROW_SCALE = 2.0**-126
 _MANTISSA_BITS = 23  # of fp32
 _MANTISSA_MASK = (1 << _MANTISSA_BITS) - 1
 # Elements encoded at a time: a CPU's temporaries stay in its cache, and a GPU's stay bounded.
-_CPU_CHUNK = 1 << 17
+_CPU_CHUNK = 1 << 18
 _GPU_CHUNK = 1 << 25
 
 

@@ -1,12 +1,15 @@
 """`quantize`: validate, allocate, choose, launch."""
 
+import math
+
 import torch
 
-from moeyard.formats.encode import SCALE_RULES, encode
+from moeyard.formats.encode import SCALE_RULES, empty_quantized, encode
 from moeyard.formats.numbers import MX_BLOCK, format_named
 from moeyard.formats.tensor import QuantizedTensor
+from moeyard.quant.rows import MOST_AXES, MOST_ROWS, PIECE, rows_of
 from moeyard.runtime.backends import choose_backend
-from moeyard.runtime.checks import FLOAT_DTYPES, check_choice, check_tensor
+from moeyard.runtime.checks import FLOAT_DTYPES, check_choice, check_tensor, with_aligned_rows
 
 
 def quantize(
@@ -28,5 +31,27 @@ def quantize(
         raise ValueError("x has no axes; expected at least one")
     if target.is_mx and x.shape[-1] % MX_BLOCK:
         raise ValueError(f"x has shape {list(x.shape)}; {format} needs rows of a multiple of {MX_BLOCK}")
-    choose_backend("quantize", backend, x.device, lambda _: "it has no quantize kernel")
-    return encode(x, format, rule)
+    backend = choose_backend("quantize", backend, x.device, lambda name: _why_unsupported(name, x))
+    if backend == "torch" or x.numel() == 0:
+        return encode(x, format, rule)
+
+    x = with_aligned_rows(x.detach())
+    rows = rows_of(x, join=target.is_mx)
+    if len(rows.sizes) > MOST_AXES:
+        x = x.contiguous()
+        rows = rows_of(x, join=target.is_mx)
+    out = empty_quantized(x.shape, format, x.device)
+    if backend == "native":
+        from moeyard.quant.native.streaming import launch
+    else:
+        from moeyard.quant.triton.streaming import launch
+    launch(x, rows, out, rule)
+    return out
+
+
+def _why_unsupported(backend: str, x: torch.Tensor) -> str | None:
+    if backend == "native" and x.shape[-1] % PIECE:
+        return f"it needs rows of a multiple of {PIECE} elements, and these have {x.shape[-1]}"
+    if (rows := math.prod(x.shape[:-1])) > MOST_ROWS:
+        return f"it takes at most {MOST_ROWS} rows, and x has {rows}"
+    return None

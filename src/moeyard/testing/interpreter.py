@@ -29,6 +29,7 @@ _STORAGE = {1: torch.uint8, 2: torch.uint16}
 def install() -> None:
     """Patches the interpreter for the whole process. Calling it again does nothing."""
     builder = InterpreterBuilder
+    builder.create_fma = _rounding_once(builder.create_fma)
     for name in ("binary_op", "unary_op", "create_fma", "create_clampf"):
         setattr(builder, name, _computed_in_fp32(getattr(builder, name)))
     builder.cast_impl = _with_exact_casts(builder.cast_impl)
@@ -72,6 +73,17 @@ def _computed_in_fp32(operation: Callable[..., TensorHandle]) -> Callable[..., T
         result = operation(self, _widened(first), *map(_widened, others))
         is_comparison = result.data.dtype == np.bool_
         return TensorHandle(result.data, tl.int1) if is_comparison else _narrowed(result, first.dtype.scalar)
+
+    return repaired
+
+
+def _rounding_once(fma: Callable[..., TensorHandle]) -> Callable[..., TensorHandle]:
+    """Triton 3.6 rounds the product too. In float64 it is exact."""
+
+    def repaired(self: Any, x: TensorHandle, y: TensorHandle, z: TensorHandle) -> TensorHandle:
+        if z.data.dtype != np.float32:
+            return fma(self, x, y, z)
+        return TensorHandle((x.data.astype(np.float64) * y.data + z.data).astype(np.float32), tl.float32)
 
     return repaired
 

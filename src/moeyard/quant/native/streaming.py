@@ -1,0 +1,52 @@
+"""Launches streaming.cuh."""
+
+import functools
+from pathlib import Path
+
+import torch
+
+from moeyard.formats.encode import scale_offset
+from moeyard.formats.numbers import format_named
+from moeyard.formats.tensor import QuantizedTensor
+from moeyard.quant.rows import PIECE, Rows
+from moeyard.runtime.arithmetic import ceil_div, round_up
+from moeyard.runtime.device import device_info
+from moeyard.runtime.launch import load_kernel
+from moeyard.runtime.source import KernelSource
+
+PIECES = 4  # that a thread has in flight
+MX_THREADS = 128
+MOST_ROW_THREADS = 1024
+
+_INPUTS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
+_ELEMENTS = {"mxfp4": 0, "mxfp8": 1, "mxfp8_e5m2": 2, "fp8_row": 1}
+
+
+@functools.cache
+def kernel_source(dtype: torch.dtype, format: str) -> KernelSource:
+    entry = "quantize_mx" if format_named(format).is_mx else "quantize_row"
+    path = Path(__file__).with_suffix(".cuh")
+    return KernelSource.of(path, entry, INPUT=_INPUTS[dtype], ELEMENT=_ELEMENTS[format], PIECES=PIECES)
+
+
+def launch(x: torch.Tensor, rows: Rows, out: QuantizedTensor, rule: str) -> None:
+    format = format_named(out.format)
+    row_length = rows.columns // PIECE
+    threads = min(
+        round_up(ceil_div(row_length, PIECES), 32), MX_THREADS if format.is_mx else MOST_ROW_THREADS
+    )
+    blocks_per_row = ceil_div(row_length, threads * PIECES) if format.is_mx else 1
+    params = {
+        "x": x,
+        "data": out.data,
+        "scales": out.scales,
+        "row_length": row_length,
+        "byte_strides": [stride * x.element_size() for stride in rows.strides],
+        "sizes": rows.sizes,
+        "axes": len(rows.sizes),
+        "blocks_per_row": blocks_per_row,
+        "scale_offset": scale_offset(format, rule),
+    }
+    can_overlap = int(device_info(x.device).arch.removeprefix("sm_")) >= 90
+    kernel = load_kernel(kernel_source(x.dtype, out.format), x.device)
+    kernel.launch(params, grid=(rows.count * blocks_per_row,), threads=threads, overlap=can_overlap)

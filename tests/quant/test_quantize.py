@@ -1,0 +1,130 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import moeyard as my
+from moeyard.bench.quantize import measure
+from moeyard.formats.encode import SCALE_RULES, encode
+from moeyard.formats.numbers import FORMATS
+from moeyard.quant.rows import Rows, rows_of
+from moeyard.testing.quantize import checks, differing_share
+
+
+def assert_matches_reference(x, format, backend, rule="floor"):
+    expected = encode(x.cpu(), format, rule)
+    assert differing_share(my.quantize(x, format, rule=rule, backend=backend), expected) == 0
+
+
+def test_awkward_values_give_the_same_bits(device, backend):
+    results = list(checks(device, backend))
+    assert len(results) == 12
+    assert [check for check in results if not check.passed] == []
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_bf16_value(device, backend, format):
+    values = torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(torch.bfloat16)
+    # Neighbours share a scale, and values 16 apart span a few binades.
+    assert_matches_reference(
+        torch.cat([values, values.view(-1, 32, 16).mT.flatten()]).view(-1, 32), format, backend
+    )
+
+
+@given(
+    leading=st.lists(st.integers(0, 4), max_size=2),
+    blocks=st.sampled_from([0, 1, 3, 90, 129]),
+    format=st.sampled_from(list(FORMATS)),
+    rule=st.sampled_from(SCALE_RULES),
+)
+def test_any_shape(device, backend, leading, blocks, format, rule):
+    assert_matches_reference(torch.randn(*leading, 32 * blocks, device=device).half(), format, backend, rule)
+
+
+VIEWS = {
+    "padded rows": lambda x: x.view(-1, 128)[:, 32:96],
+    "misaligned rows": lambda x: x.view(-1, 128)[:, 1:65],
+    "columns": lambda x: x.view(-1, 128).T[:, :64],
+    "swapped axes": lambda x: x.view(4, 4, 4, 128).permute(2, 0, 1, 3)[:3, 1:, :3, :64],
+    "six axes": lambda x: x.view(2, 2, 2, 2, 2, 2, 128).permute(5, 4, 3, 2, 1, 0, 6)[..., :64],
+    "repeated row": lambda x: x[:64].expand(5, 64),
+}
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "fp8_row"])
+@pytest.mark.parametrize("view", VIEWS)
+def test_views_amid_nan(device, backend, view, format):
+    memory = torch.full((8192,), torch.nan, dtype=torch.bfloat16, device=device)
+    owned = VIEWS[view](torch.arange(8192, device=device)).unique()
+    memory[owned] = torch.randn(len(owned), device=device).bfloat16()
+    assert_matches_reference(VIEWS[view](memory), format, backend)
+
+
+def test_axes_that_follow_on_are_merged():
+    x = torch.empty(2, 3, 1, 5, 64)
+    assert rows_of(x, join=True) == Rows(1920, (1,), (0,))
+    assert rows_of(x, join=False) == Rows(64, (30,), (64,))
+    assert rows_of(x[:, :2, :, :, :32], join=True) == Rows(32, (10, 2), (64, 960))
+
+
+def test_a_row_longer_than_any_tile(device, backend):
+    x = torch.randn(2, 70_000, device=device)
+    x[0, 5], x[1, -1] = 100, -100
+    assert_matches_reference(x, "fp8_row", backend)
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("columns", [1, 77])
+def test_fp8_rows_of_any_length(device, backend, columns):
+    assert_matches_reference(torch.randn(5, columns, device=device), "fp8_row", backend)
+
+
+def test_a_parameter_is_read_and_left_alone(device, backend):
+    weight = torch.nn.Parameter(torch.randn(4, 64, device=device))
+    before = weight.clone()
+    assert not my.quantize(weight, "fp8_row", backend=backend).scales.requires_grad
+    assert torch.equal(weight, before)
+
+
+@pytest.mark.parametrize(
+    ("x", "format", "options", "error", "message"),
+    [
+        (torch.ones(2, 48), "mxfp4", {}, ValueError, r"x has shape \[2, 48\].*multiple of 32"),
+        (torch.ones(()), "fp8_row", {}, ValueError, "x has no axes"),
+        (torch.ones(32).double(), "mxfp4", {}, TypeError, "x has dtype torch.float64"),
+        ([1.0] * 32, "mxfp4", {}, TypeError, "x is a list"),
+        (torch.ones(32), "int4", {}, ValueError, "format is 'int4'"),
+        (torch.ones(32), "mxfp4", {"rule": "round"}, ValueError, "rule is 'round'"),
+        (torch.ones(32), "mxfp4", {"backend": "cuda"}, ValueError, "backend is 'cuda'"),
+    ],
+)
+def test_bad_arguments_are_named(x, format, options, error, message):
+    with pytest.raises(error, match=message):
+        my.quantize(x, format, **options)
+
+
+def test_the_benchmark_checks_what_it_times():
+    results = list(measure(torch.device("cpu"), "torch", quick=True))
+    assert [each.passed and each.peers_us["copy"] > 0 for each in results] == [True] * len(FORMATS)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["mxfp4", "fp8_row"])
+def test_a_graph_replays_on_new_values(device, backend, format):
+    x = torch.randn(33, 2880, device=device).bfloat16()
+    my.quantize(x, format, backend=backend)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        q = my.quantize(x * 2, format, backend=backend)
+    x.normal_()
+    graph.replay()
+    assert differing_share(q, encode(x.cpu() * 2, format)) == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["mxfp8", "fp8_row"])
+@pytest.mark.parametrize("backend", ["triton", pytest.param("native", marks=pytest.mark.hopper)])
+def test_offsets_past_32_bits(device, backend, format):
+    x = torch.randn(4096, device=device).bfloat16().expand(2**19 + 3, 4096)
+    q = my.quantize(x, format, backend=backend)
+    assert differing_share(my.QuantizedTensor(q.data[-5:], q.scales[-5:], format), encode(x[:5], format)) == 0
