@@ -1,0 +1,101 @@
+"""Checks the arguments of `mla_decode`, and allocates its results."""
+
+import math
+
+import torch
+
+from moeyard.mla.call import DecodeCall
+from moeyard.mla.layouts import FP8, TensorOrPair, cache_rows, latent_width, query_rows
+from moeyard.runtime.checks import FLOAT_DTYPES, HALF_DTYPES, INDEX_DTYPES, check_int, check_tensor
+
+
+def decode_call(
+    q: TensorOrPair,
+    kv: TensorOrPair,
+    block_table: torch.Tensor,
+    seq_lens: torch.Tensor,
+    *,
+    softmax_scale: float,
+    causal: bool = True,
+    qo_indptr: torch.Tensor | None = None,
+    max_queries: int | None = None,
+    table_indptr: torch.Tensor | None = None,
+    q_scale: torch.Tensor | None = None,
+    kv_scale: torch.Tensor | None = None,
+    latent_dim: int | None = None,
+    out: torch.Tensor | None = None,
+) -> DecodeCall:
+    queries = query_rows(q, latent_width(latent_dim, q, kv))
+    device = queries.latent.device
+    cache = cache_rows(kv, queries.widths, device)
+    tokens, heads, _ = queries.latent.shape
+    batch = len(check_indices("seq_lens", seq_lens, ("batch",), device))
+    if table_indptr is None:
+        check_indices("block_table", block_table, (batch, "pages a request"), device)
+    else:
+        check_indices("block_table", block_table, ("pages of all requests",), device)
+        check_indices("table_indptr", table_indptr, (batch + 1,), device)
+    if qo_indptr is not None:
+        check_indices("qo_indptr", qo_indptr, (batch + 1,), device)
+    if not isinstance(softmax_scale, int | float):
+        raise TypeError(f"softmax_scale is a {type(softmax_scale).__name__}; expected a float")
+    if not math.isfinite(softmax_scale):
+        raise ValueError(f"softmax_scale is {softmax_scale}; expected a finite number")
+    return DecodeCall(
+        q=queries,
+        kv=cache,
+        block_table=block_table,
+        table_indptr=table_indptr,
+        seq_lens=seq_lens,
+        qo_indptr=qo_indptr,
+        max_queries=_max_queries(max_queries, tokens, batch, is_ragged=qo_indptr is not None),
+        softmax_scale=float(softmax_scale),
+        causal=bool(causal),
+        q_scale=scale_for_each("q_scale", q_scale, batch, "request", device),
+        kv_scale=scale_for_each("kv_scale", kv_scale, batch, "request", device),
+        out=_output(out, queries.latent),
+        lse=torch.empty(tokens, heads, dtype=torch.float32, device=device),
+    )
+
+
+def check_indices(
+    name: str, indices: object, shape: tuple[int | str, ...], device: torch.device
+) -> torch.Tensor:
+    return check_tensor(name, indices, shape=shape, dtypes=INDEX_DTYPES, device=device)
+
+
+def scale_for_each(
+    name: str, scale: torch.Tensor | None, count: int, owner: str, device: torch.device
+) -> torch.Tensor | None:
+    """`scale` as a view of `count` values."""
+    if scale is None:
+        return None
+    check_tensor(name, scale, dtypes=[torch.float32], device=device)
+    if scale.numel() not in (1, count):
+        raise ValueError(f"{name} has {scale.numel()} values; expected 1, or {count}: one for each {owner}")
+    return scale.reshape(-1).expand(count)
+
+
+def _max_queries(given: int | None, tokens: int, batch: int, *, is_ragged: bool) -> int:
+    if given is not None:
+        check_int("max_queries", given, least=1)
+    if is_ragged:
+        if given is None:
+            raise ValueError("qo_indptr needs max_queries, the most queries that one request has")
+        return min(given, tokens)
+    queries = tokens // max(batch, 1)
+    if queries * batch != tokens:
+        raise ValueError(
+            f"q has {tokens} tokens; without qo_indptr, expected a multiple of the batch, {batch}"
+        )
+    if given is not None and given < queries:
+        raise ValueError(f"max_queries is {given}; expected at least tokens / batch = {queries}")
+    return queries
+
+
+def _output(out: torch.Tensor | None, latent: torch.Tensor) -> torch.Tensor:
+    if out is None:
+        dtype = torch.bfloat16 if latent.dtype == FP8 else latent.dtype
+        return torch.empty(latent.shape, dtype=dtype, device=latent.device)
+    dtypes = FLOAT_DTYPES if latent.dtype == torch.float32 else HALF_DTYPES
+    return check_tensor("out", out, shape=latent.shape, dtypes=dtypes, device=latent.device)
