@@ -4,8 +4,12 @@ from moeyard.ep.api import ExpertParallel
 from moeyard.ep.config import EPConfig
 from moeyard.ep.errors import PeerTimeout, RoutingError
 from moeyard.formats.tensor import QuantizedTensor
+from moeyard.matmul.api import gemm, grouped_gemm
+from moeyard.matmul.weight import PackedWeight, pack_weight
 from moeyard.mla.api import mla_append, mla_decode
 from moeyard.mla.layouts import pack_rope_split2, unpack_rope_split2
+from moeyard.moe.api import route, swiglu
+from moeyard.moe.layer import MoE
 from moeyard.quant.api import quantize
 
 __version__ = "0.1.0"
@@ -13,12 +17,19 @@ __version__ = "0.1.0"
 __all__ = [
     "EPConfig",
     "ExpertParallel",
+    "MoE",
+    "PackedWeight",
     "PeerTimeout",
     "QuantizedTensor",
     "RoutingError",
+    "gemm",
+    "grouped_gemm",
     "mla_append",
     "mla_decode",
     "pack_rope_split2",
+    "pack_weight",
     "quantize",
+    "route",
+    "swiglu",
     "unpack_rope_split2",
 ]

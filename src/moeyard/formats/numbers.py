@@ -1,5 +1,6 @@
 """The number formats, and what their bytes mean."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -56,11 +57,20 @@ def decode_elements(data: torch.Tensor, format: Format) -> torch.Tensor:
     """The unscaled elements, in fp32."""
     if format.bits == 8:
         return data.view(format.data_dtype).float()
-    codes = torch.stack((data & 15, data >> 4), dim=-1).flatten(-2).to(torch.int32)
-    # Placed in an fp32, the three magnitude bits spell their value, but for the one subnormal.
-    magnitude = codes & 7
-    bits = torch.where(magnitude < 2, magnitude * (126 << 23), (magnitude + 252) << 22)
-    return (bits | (codes >> 3 << 31)).view(torch.float32)
+    if data.numel() == 0:
+        return data.new_empty((*data.shape[:-1], 2 * data.shape[-1]), dtype=torch.float32)
+    data = data.contiguous()
+    pairs_of_bytes = (data.clone() if data.storage_offset() % 2 else data).view(-1).view(torch.uint16)
+    values = _e2m1_quads(data.device).index_select(0, pairs_of_bytes.to(torch.int32))
+    return values.view(torch.float32).view(*data.shape[:-1], -1)
+
+
+@functools.cache
+def _e2m1_quads(device: torch.device) -> torch.Tensor:
+    """The four values of every 16 bits, each four as one wide element: lookups bound a CPU's decode."""
+    values = torch.tensor([*E2M1_MAGNITUDES, *(-magnitude for magnitude in E2M1_MAGNITUDES)], device="cpu")
+    codes = torch.arange(1 << 16, device="cpu")[:, None] >> torch.arange(0, 16, 4, device="cpu") & 15
+    return values.float()[codes].view(torch.complex128).flatten().to(device)
 
 
 def decode_e8m0(scales: torch.Tensor) -> torch.Tensor:

@@ -66,7 +66,7 @@ class QuantizedTensor:
         if not format.is_mx:
             return (elements * self.scales.to(wide)).to(dtype)
         blocks = elements.unflatten(-1, (self.scales.shape[-1], MX_BLOCK))
-        return (blocks * decode_e8m0(self.scales).to(wide).unsqueeze(-1)).flatten(-2).to(dtype)
+        return blocks.mul_(decode_e8m0(self.scales).to(wide).unsqueeze(-1)).flatten(-2).to(dtype)
 
     def to(self, device: torch.device | str) -> "QuantizedTensor":
         target = torch.device(device)  # refuses a dtype, which would garble the bytes

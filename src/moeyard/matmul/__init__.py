@@ -1,0 +1,1 @@
+"""Block-scaled matrix products, dense and grouped by expert."""

@@ -1,0 +1,1 @@
+"""The GEMM for Hopper. docs/gemm.md describes its design."""

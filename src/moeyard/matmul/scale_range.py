@@ -1,0 +1,37 @@
+"""What packing proves about a weight's scales, so that kernels may fold them into narrow operands."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from moeyard.formats.numbers import E8M0_BIAS, E8M0_NAN, MX_BLOCK, Format
+from moeyard.matmul.layouts import STRIP_ROWS, Storage
+
+
+class ScaleRange(NamedTuple):
+    """Over the rows that are finite."""
+
+    top: int = 0  # the largest scale byte
+    spread: int = 0  # the most that a block with a nonzero element lies below the top of its row
+
+    def union(self, other: "ScaleRange") -> "ScaleRange":
+        return ScaleRange(max(self.top, other.top), max(self.spread, other.spread))
+
+
+def measure_scales(plain: Storage, format: Format) -> tuple[torch.Tensor, ScaleRange]:
+    """Each row's largest scale byte, as [E, N padded to whole strips], and the range of them all.
+
+    A row that holds a NaN or an infinity gets the top 255, which makes its outputs NaN.
+    """
+    magnitudes = plain.data & (0x77 if format.bits == 4 else 0x7F)
+    largest = magnitudes.unflatten(-1, (-1, format.data_width(MX_BLOCK))).amax(-1)
+    scales = plain.scales if format.is_mx else torch.full_like(largest, E8M0_BIAS)
+    tops = scales.amax(-1)
+    if format.bits == 8:
+        largest_finite = torch.tensor(format.largest, device="cpu").to(format.data_dtype).view(torch.uint8)
+        tops = tops.masked_fill(largest.amax(-1) > int(largest_finite), E8M0_NAN)
+    finite_tops = tops.masked_fill(tops == E8M0_NAN, 0).int()
+    bottoms = scales.masked_fill(largest == 0, E8M0_NAN).amin(-1)
+    top, spread = torch.stack((finite_tops.max(), (finite_tops - bottoms).max().clamp(min=0))).tolist()
+    return F.pad(tops, (0, -tops.shape[-1] % STRIP_ROWS)), ScaleRange(top, spread)

@@ -1,0 +1,72 @@
+"""A matrix product as the host sees it. Each backend's own `space` lists its configurations."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from moeyard.formats.numbers import format_named
+from moeyard.matmul.scale_range import ScaleRange
+from moeyard.matmul.weight import PackedWeight
+
+Grouping = Literal["dense", "offsets", "counts"]
+HALF_FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+
+class Problem(NamedTuple):
+    """All that the choice of a kernel may depend on."""
+
+    m: int  # rows of `a`; with counts, the capacity of one expert
+    n: int
+    k: int
+    experts: int  # 1 when dense
+    grouping: Grouping
+    expected_rows: int  # for each expert; m when dense
+    a_format: str  # "bf16", "fp16" or a quantized format
+    w_format: str
+    out_dtype: torch.dtype
+    layout: str
+    scale_range: ScaleRange
+    batch_invariant: bool
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.experts * self.expected_rows * self.n * self.k
+
+    @property
+    def moved_bytes(self) -> int:
+        """With every input read once and the output written once."""
+        row = row_bytes(self.a_format, self.k) + self.n * self.out_dtype.itemsize
+        return self.experts * (self.n * row_bytes(self.w_format, self.k) + self.expected_rows * row)
+
+
+class Operands(NamedTuple):
+    """The tensors of a call. Activations and output have a leading axis: experts with counts, else 1."""
+
+    a: torch.Tensor  # [groups, m, width]: 16-bit values or quantized data, with dense rows
+    a_scales: torch.Tensor | None  # [groups, m, width], with any strides
+    w: PackedWeight
+    out: torch.Tensor  # [groups, m, n], with dense rows of any alignment
+    bias: torch.Tensor | None  # [experts, n], contiguous; bf16, fp16 or fp32
+    row_index: torch.Tensor | None  # offsets [experts + 1] or counts [experts]; contiguous int32 or int64
+
+
+@dataclass(frozen=True)
+class Config:
+    """The base of each backend's configuration. Its text is what `config=` takes."""
+
+    def __str__(self) -> str:
+        fields: dict[str, Any] = dataclasses.asdict(self)
+        return f"{self.backend}:" + ",".join(f"{name}={value}" for name, value in fields.items())
+
+    @property
+    def backend(self) -> str:
+        raise NotImplementedError
+
+
+def row_bytes(format_name: str, k: int) -> int:
+    if format_name in HALF_FORMATS.values():
+        return 2 * k
+    format = format_named(format_name)
+    return format.data_width(k) + format.scale_width(k) * format.scale_dtype.itemsize

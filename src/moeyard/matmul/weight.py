@@ -1,0 +1,105 @@
+"""Weights, packed once for their device."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from moeyard.formats.numbers import MX_BLOCK, format_named
+from moeyard.formats.tensor import QuantizedTensor
+from moeyard.matmul.layouts import Layout, Storage, layout_for
+from moeyard.matmul.scale_range import ScaleRange, measure_scales
+from moeyard.runtime.device import device_info
+
+MAX_EXPERTS = 1024
+MAX_N = MAX_K = 1 << 24
+_ELEMENTS_AT_ONCE = 1 << 27  # bounds the temporary memory of packing
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PackedWeight:
+    """What `pack_weight` returns. `format`, `shape`, `device`, `nbytes`, `unpack` and `to` are public."""
+
+    format: str
+    shape: torch.Size  # [N, K] or [E, N, K]
+    layout: Layout
+    storage: Storage  # always has an expert axis
+    row_tops: torch.Tensor
+    scale_range: ScaleRange
+
+    @property
+    def device(self) -> torch.device:
+        return self.storage.data.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.storage.data.nbytes + self.storage.scales.nbytes + self.row_tops.nbytes
+
+    def unpack(self) -> QuantizedTensor:
+        """A copy of the tensor that was packed, bit for bit."""
+        data, scales = (
+            part.clone(memory_format=torch.contiguous_format).view(*self.shape[:-1], -1)
+            for part in self._plain(self.storage)
+        )
+        return QuantizedTensor(data, scales, self.format)
+
+    def to(self, device: torch.device | str) -> "PackedWeight":
+        """This weight on `device`, packed again for it."""
+        if self.row_tops[:0].to(torch.device(device)).device == self.device:
+            return self
+        return pack_weight(self.unpack().to(device))
+
+    def expert(self, index: int) -> QuantizedTensor:
+        """One [N, K] matrix, which may share this weight's memory."""
+        data, scales = self._plain(Storage(*(part[index : index + 1] for part in self.storage)))
+        return QuantizedTensor(data[0], scales[0], self.format)
+
+    def _plain(self, packed: Storage) -> Storage:
+        return self.layout.unpack(packed, format_named(self.format), self.shape[-2], self.shape[-1])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # No packed layout may reach a file: layouts change with the device and the release.
+        return pack_weight, (self.unpack(),)
+
+    def __repr__(self) -> str:
+        return f"PackedWeight({self.format!r}, shape={list(self.shape)}, device='{self.device}')"
+
+
+def pack_weight(q: QuantizedTensor) -> PackedWeight:
+    """Copies a weight of shape [N, K] or [E, N, K] into the layout that its device's kernels read."""
+    if not isinstance(q, QuantizedTensor):
+        raise TypeError(f"q is a {type(q).__name__}; expected a QuantizedTensor, as quantize() returns")
+    return pack_as(q, layout_for(device_info(q.device).arch))
+
+
+def pack_as(q: QuantizedTensor, layout: Layout) -> PackedWeight:
+    _check_shape(q.shape)
+    format = format_named(q.format)
+    plain = Storage(q.data.detach().view(torch.uint8), q.scales.detach())
+    if len(q.shape) == 2:
+        plain = Storage(plain.data[None], plain.scales[None])
+    experts = len(plain.data)
+    step = max(1, _ELEMENTS_AT_ONCE // (q.shape[-2] * q.shape[-1]))
+
+    whole: list[torch.Tensor] = []
+    scale_range = ScaleRange()
+    for first in range(0, experts, step):
+        some = Storage(*(part[first : first + step] for part in plain))
+        row_tops, their_range = measure_scales(some, format)
+        scale_range = scale_range.union(their_range)
+        parts = (*layout.pack(some, format), row_tops)
+        whole = whole or [part.new_empty((experts, *part.shape[1:])) for part in parts]
+        for destination, part in zip(whole, parts, strict=True):
+            destination[first : first + step] = part
+    return PackedWeight(q.format, q.shape, layout, Storage(whole[0], whole[1]), whole[2], scale_range)
+
+
+def _check_shape(shape: torch.Size) -> None:
+    if len(shape) not in (2, 3) or 0 in shape or shape[-1] % MX_BLOCK:
+        raise ValueError(
+            f"q has shape {list(shape)}; expected [N, K] or [E, N, K], not empty, K a multiple of {MX_BLOCK}"
+        )
+    if shape[-1] > MAX_K or shape[-2] > MAX_N or (len(shape) == 3 and shape[0] > MAX_EXPERTS):
+        raise ValueError(
+            f"q has shape {list(shape)}; the limits are E {MAX_EXPERTS}, N {MAX_N} and K {MAX_K}"
+        )
