@@ -34,6 +34,12 @@ def dot_kernel(left, right, out, repeats, size: tl.constexpr):
     tl.store(out + index, total)
 
 
+@triton.jit
+def masked_fill_kernel(out, switch, size: tl.constexpr):
+    index = tl.arange(0, size)
+    tl.store(out + index, 1.0, (index < 2) & (tl.load(switch) >= 0))
+
+
 def converted(source, dtype):
     target = torch.empty_like(source, dtype=dtype)
     convert_kernel[(1,)](source, target, len(source))
@@ -89,3 +95,9 @@ def test_dot_in_a_loop(device, dtype):
     out = torch.empty(32, 32, device=device)
     dot_kernel[(1,)](a, b, out, 3, 32)
     assert_same(out, 3 * a.double() @ b.double())
+
+
+def test_a_compared_scalar_is_a_mask(device):
+    out = torch.zeros(4, device=device)
+    masked_fill_kernel[(1,)](out, torch.tensor([3], device=device), 4)
+    assert out.tolist() == [1, 1, 0, 0]

@@ -68,11 +68,10 @@ def _narrowed(value: TensorHandle, dtype: Any) -> TensorHandle:
 
 def _computed_in_fp32(operation: Callable[..., TensorHandle]) -> Callable[..., TensorHandle]:
     def repaired(self: Any, first: TensorHandle, *others: Any) -> TensorHandle:
-        if not _is_narrow(first):
-            return operation(self, first, *others)
         result = operation(self, _widened(first), *map(_widened, others))
-        is_comparison = result.data.dtype == np.bool_
-        return TensorHandle(result.data, tl.int1) if is_comparison else _narrowed(result, first.dtype.scalar)
+        if result.data.dtype == np.bool_:  # a comparison, which would keep the type of its operands
+            return TensorHandle(result.data, tl.int1)
+        return _narrowed(result, first.dtype.scalar) if _is_narrow(first) else result
 
     return repaired
 
