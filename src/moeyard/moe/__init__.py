@@ -1,0 +1,1 @@
+"""Routing, the activation and the MoE layer, composed from the ops."""

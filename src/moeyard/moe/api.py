@@ -1,0 +1,112 @@
+"""`route` and `swiglu`: validate, choose, launch."""
+
+from typing import overload
+
+import torch
+
+from moeyard.formats.numbers import MX_BLOCK, format_named
+from moeyard.formats.tensor import QuantizedTensor
+from moeyard.matmul.weight import MAX_EXPERTS
+from moeyard.moe import stages
+from moeyard.moe.spec import MAX_GROUPS, MAX_TOP_K, Activation, RoutingRule, Rows
+from moeyard.runtime.checks import (
+    FLOAT_DTYPES,
+    HALF_DTYPES,
+    INDEX_DTYPES,
+    check_choice,
+    check_int,
+    check_tensor,
+)
+
+
+def route(
+    logits: torch.Tensor,
+    top_k: int,
+    *,
+    scoring: str = "softmax",
+    bias: torch.Tensor | None = None,
+    groups: int = 1,
+    top_groups: int | None = None,
+    normalize: bool = True,
+    scale: float = 1.0,
+    backend: str | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each token's `top_k` experts (int32) and their weights (fp32), best first, ties to the lower id.
+
+    `logits` [tokens, experts] become scores by "softmax" or "sigmoid". `bias` [experts] is added for the
+    choice, and not to the weights. With `groups`, only the best `top_groups` runs of neighbouring experts
+    compete: a group counts its best score under softmax, and its best two under sigmoid. The chosen
+    scores are divided by their sum if `normalize`, and multiplied by `scale`.
+
+    A NaN score is chosen first, so that it shows in the weights. Ids are always valid and distinct.
+    """
+    check_tensor("logits", logits, shape=("tokens", "experts"), dtypes=FLOAT_DTYPES)
+    experts = logits.shape[1]
+    if not 1 <= experts <= MAX_EXPERTS:
+        raise ValueError(f"logits has {experts} experts; expected 1 to {MAX_EXPERTS}")
+    check_choice("scoring", scoring, ("softmax", "sigmoid"))
+    if bias is not None:
+        check_tensor("bias", bias, shape=(experts,), dtypes=FLOAT_DTYPES, device=logits.device)
+    check_int("groups", groups, least=1, most=MAX_GROUPS)
+    if experts % groups:
+        raise ValueError(f"groups is {groups}; expected a divisor of the {experts} experts")
+    top_groups = groups if top_groups is None else top_groups
+    check_int("top_groups", top_groups, least=1, most=groups)
+    if top_groups == groups:
+        groups = top_groups = 1
+    elif scoring == "sigmoid" and experts == groups:
+        raise ValueError(f"groups is {groups}; sigmoid scoring needs at least two experts in each")
+    check_int("top_k", top_k, least=1, most=min(MAX_TOP_K, experts // groups * top_groups))
+    rule = RoutingRule(scoring == "sigmoid", groups, top_groups, bool(normalize), float(scale))
+    return stages.pick_experts(logits.detach(), top_k, bias, rule, stages.choose(backend, logits.device))
+
+
+@overload
+def swiglu(
+    h: torch.Tensor,
+    *,
+    out_format: None = ...,
+    activation: str = ...,
+    limit: float | None = ...,
+    counts: torch.Tensor | None = ...,
+    backend: str | None = ...,
+) -> torch.Tensor: ...
+@overload
+def swiglu(
+    h: torch.Tensor,
+    *,
+    out_format: str,
+    activation: str = ...,
+    limit: float | None = ...,
+    counts: torch.Tensor | None = ...,
+    backend: str | None = ...,
+) -> QuantizedTensor: ...
+@torch.no_grad()
+def swiglu(
+    h: torch.Tensor,
+    *,
+    out_format: str | None = None,
+    activation: str = "swiglu",
+    limit: float | None = None,
+    counts: torch.Tensor | None = None,
+    backend: str | None = None,
+) -> Rows:
+    """`silu(gate) * up`, computed in fp32, for `h` [..., 2I] in bf16 or fp16 with the gate half first.
+
+    `activation="gpt_oss"` is `gate * sigmoid(1.702 * gate) * (up + 1)`. `limit` first caps the gate and
+    clamps up; it is 7 for "gpt_oss" unless given. With `out_format` the result is `quantize`d.
+
+    `counts` says on the device how many rows are in use: one for each expert of `h` [experts, capacity, 2I],
+    or a single one, such as `offsets[-1:]`, for `h` [rows, 2I]. The other rows of the result hold anything.
+    """
+    check_tensor("h", h, dtypes=HALF_DTYPES)
+    step = 2 * MX_BLOCK if out_format is not None and format_named(out_format, "out_format").is_mx else 2
+    if h.dim() == 0 or h.shape[-1] % step:
+        raise ValueError(f"h has shape {list(h.shape)}; expected rows of a multiple of {step}")
+    if counts is not None:
+        if h.dim() not in (2, 3):
+            raise ValueError(f"h has shape {list(h.shape)}; with counts, expected two or three axes")
+        groups = len(h) if h.dim() == 3 else 1
+        check_tensor("counts", counts, shape=(groups,), dtypes=INDEX_DTYPES, device=h.device)
+    chosen = stages.choose(backend, h.device, h.shape[-1] // 2)
+    return stages.activate(h, Activation.named(activation, limit), chosen, counts=counts, format=out_format)

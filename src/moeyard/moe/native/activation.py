@@ -1,0 +1,42 @@
+"""Launches `activation.cuh`."""
+
+import functools
+from pathlib import Path
+
+import torch
+
+from moeyard.moe.native.rows import VECTOR_ELEMENTS, block_for_row, float_type, is_int64, row_blocks
+from moeyard.moe.spec import Activation, Rows, data_and_scales
+from moeyard.runtime.launch import load_kernel
+from moeyard.runtime.source import KernelSource
+
+
+@functools.cache
+def source(vectors: int, quantize: bool, type: int) -> KernelSource:
+    path = Path(__file__).with_suffix(".cuh")
+    return KernelSource.of(path, "moe_swiglu", VECTORS=vectors, QUANTIZE=quantize, TYPE=type)
+
+
+def swiglu(h: torch.Tensor, counts: torch.Tensor | None, activation: Activation, out: Rows) -> None:
+    groups, capacity, both_halves = h.shape
+    row_vectors = both_halves // 2 // VECTOR_ELEMENTS
+    threads, vectors = block_for_row(row_vectors)
+    data, scales = data_and_scales(out)
+    params = {
+        "h": h,
+        "counts": counts,
+        "out": data,
+        "out_scales": scales,
+        "group_stride": h.stride(0) // VECTOR_ELEMENTS,
+        "row_stride": h.stride(1) // VECTOR_ELEMENTS,
+        "row_vectors": row_vectors,
+        "capacity": capacity,
+        "alpha": activation.alpha,
+        "up_offset": activation.up_offset,
+        "limit": activation.limit,
+        "counts_are_int64": is_int64(counts),
+    }
+    kernel = load_kernel(source(vectors, scales is not None, float_type(h)), h.device)
+    # Groups are uneven, so each gets enough blocks to fill a good part of the device alone.
+    blocks = row_blocks(capacity, threads * min(groups, 4), h.device)
+    kernel.launch(params, grid=(blocks, groups), threads=threads, overlap=True)

@@ -1,0 +1,90 @@
+// What the layer's kernels share: floats of several types, and rows held 8 elements to a thread.
+#pragma once
+
+#include "hopper.cuh"
+#include "quantize.cuh"
+
+constexpr u32 kWholeWarp = ~0u;
+
+// In the order of FLOAT_DTYPES.
+enum FloatType { kBf16, kFp16, kFp32 };
+
+// Widens the element in the low 16 bits.
+DEVICE float widen(u32 bits, int type) {
+  if (type == kBf16) return __uint_as_float(bits << 16);
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<u16>(bits)));
+  return value;
+}
+
+// Loads `values[position(i)]` for each i. Branching once on the type keeps all the loads in flight.
+template <int kCount, class Position>
+DEVICE void load_floats(float (&loaded)[kCount], const void* values, int type, Position position) {
+  if (type == kFp32) {
+#pragma unroll
+    for (int index = 0; index < kCount; ++index)
+      loaded[index] = static_cast<const float*>(values)[position(index)];
+  } else {
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) {
+      loaded[index] = widen(static_cast<const u16*>(values)[position(index)], type);
+    }
+  }
+}
+
+// How many of `capacity` rows are in use. Null `counts` means all.
+DEVICE int rows_in_use(const void* counts, bool is_int64, int index, int capacity) {
+  return counts ? clamp<i64>(load_index(counts, is_int64, index), 0, capacity) : capacity;
+}
+
+struct Floats {
+  float values[8];
+};
+
+// Sixteen bytes: 8 elements of a 16-bit type, or whatever is being copied.
+struct alignas(16) Vector {
+  u32 words[4];
+
+  DEVICE float get(int element, int type) const {
+    return widen(words[element / 2] >> element % 2 * 16, type);
+  }
+
+  DEVICE Floats widened(int type) const {
+    Floats result;
+#pragma unroll
+    for (int element = 0; element < 8; ++element) result.values[element] = get(element, type);
+    return result;
+  }
+
+  static DEVICE Vector rounded(const float (&values)[8], int type) {
+    Vector result;
+#pragma unroll
+    for (int word = 0; word < 4; ++word) {
+      const float low = values[2 * word], high = values[2 * word + 1];
+      if (type == kBf16) {
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(result.words[word]) : "f"(high), "f"(low));
+      } else {
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(result.words[word]) : "f"(high), "f"(low));
+      }
+    }
+    return result;
+  }
+};
+
+// ---- Quantizing a row that a block holds, in two steps with a barrier between them
+
+template <int kVectors>
+DEVICE void share_largest(const Vector (&vectors)[kVectors], int type, u32* largest_by_warp) {
+  u32 largest = 0;
+#pragma unroll
+  for (int held = 0; held < kVectors; ++held) {
+    largest = max(largest, quant::largest_magnitude(vectors[held].widened(type).values));
+  }
+  largest = __reduce_max_sync(kWholeWarp, largest);
+  if (threadIdx.x % 32 == 0) largest_by_warp[threadIdx.x / 32] = largest;
+}
+
+DEVICE quant::RowScale row_scale(const u32* largest_by_warp) {
+  const int lane = threadIdx.x % 32;
+  return quant::RowScale(__reduce_max_sync(kWholeWarp, lane < blockDim.x / 32 ? largest_by_warp[lane] : 0));
+}

@@ -1,0 +1,31 @@
+"""The host's side of `rows.cuh`."""
+
+import torch
+
+from moeyard.runtime.arithmetic import ceil_div, round_up
+from moeyard.runtime.checks import FLOAT_DTYPES
+from moeyard.runtime.device import device_info
+
+VECTOR_BYTES = 16
+VECTOR_ELEMENTS = 8
+MOST_THREADS = 512
+THREADS_PER_SM = 2048
+
+
+def float_type(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else FLOAT_DTYPES.index(tensor.dtype)
+
+
+def is_int64(indices: torch.Tensor | None) -> bool:
+    return indices is not None and indices.dtype == torch.int64
+
+
+def block_for_row(vectors: int) -> tuple[int, int]:
+    """The threads of a block that holds a row of `vectors`, and how many each of them holds."""
+    each = ceil_div(vectors, MOST_THREADS)
+    return round_up(ceil_div(vectors, each), 32), each
+
+
+def row_blocks(rows: int, threads_per_row: int, device: torch.device) -> int:
+    """Blocks stride over the rows, so that a mostly empty buffer costs no more than its rows in use."""
+    return min(rows, max(THREADS_PER_SM * device_info(device).sm_count // threads_per_row, 1))

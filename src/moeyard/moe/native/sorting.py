@@ -1,0 +1,57 @@
+"""Launches `sorting.cuh`."""
+
+import functools
+from pathlib import Path
+
+import torch
+
+from moeyard.matmul.weight import MAX_EXPERTS
+from moeyard.moe.native.rows import VECTOR_BYTES, block_for_row, float_type, is_int64
+from moeyard.moe.spec import Rows, SortedRows, data_and_scales
+from moeyard.runtime.device import device_info
+from moeyard.runtime.launch import load_kernel
+from moeyard.runtime.source import KernelSource
+
+BLOCKS_PER_SM = 2  # each block counts every id, so more of them cost more than they hide
+LEAST_THREADS = 256  # for that count
+
+
+@functools.cache
+def source(vectors: int, quantize: bool, type: int) -> KernelSource:
+    path = Path(__file__).with_suffix(".cuh")
+    return KernelSource.of(
+        path, "moe_sort", VECTORS=vectors, QUANTIZE=quantize, TYPE=type, MAX_EXPERTS=MAX_EXPERTS
+    )
+
+
+def sort_by_expert(
+    x: Rows, topk_ids: torch.Tensor, count: torch.Tensor | None, first_expert: int, result: SortedRows
+) -> None:
+    tokens, top_k = topk_ids.shape
+    data, scales = data_and_scales(x)
+    rows, row_scales = data_and_scales(result.rows)
+    quantize = scales is None and row_scales is not None
+    row_vectors = data.shape[1] * data.element_size() // VECTOR_BYTES
+    threads, vectors = block_for_row(row_vectors)
+    params = {
+        "x": data,
+        "x_scales": scales,
+        "ids": topk_ids,
+        "count": count,
+        "rows": rows,
+        "row_scales": row_scales,
+        "offsets": result.offsets,
+        "positions": result.positions,
+        "x_stride": data.stride(0) * data.element_size() // VECTOR_BYTES,
+        "row_vectors": row_vectors,
+        "scale_bytes": 0 if scales is None else scales.shape[1] * scales.element_size(),
+        "tokens": tokens,
+        "top_k": top_k,
+        "first_expert": first_expert,
+        "experts": len(result.offsets) - 1,
+        "ids_are_int64": is_int64(topk_ids),
+        "count_is_int64": is_int64(count),
+    }
+    kernel = load_kernel(source(vectors, quantize, float_type(data) if quantize else 0), data.device)
+    blocks = min(tokens, BLOCKS_PER_SM * device_info(data.device).sm_count)
+    kernel.launch(params, grid=(blocks,), threads=max(threads, LEAST_THREADS), overlap=True)

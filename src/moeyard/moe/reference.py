@@ -1,0 +1,74 @@
+"""The torch backend. `stages.py` describes each function."""
+
+import math
+
+import torch
+
+from moeyard.moe.spec import SMALLEST_WEIGHT_SUM, Activation, RoutingRule, Rows, SortedRows, data_and_scales
+
+
+def route(
+    logits: torch.Tensor,
+    bias: torch.Tensor | None,
+    rule: RoutingRule,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+) -> None:
+    scores = logits.float().sigmoid() if rule.sigmoid else logits.float().softmax(dim=-1)
+    keys = scores if bias is None else scores + bias.float()
+    keys = keys.nan_to_num(nan=math.inf, posinf=math.inf)  # finite from below, so -inf can mean "barred"
+    if rule.top_groups < rule.groups:
+        grouped = keys.unflatten(-1, (rule.groups, -1))
+        group_keys = grouped.topk(2 if rule.sigmoid else 1, dim=-1).values.sum(dim=-1)
+        barred = torch.ones_like(group_keys, dtype=torch.bool)
+        barred.scatter_(1, _best_first(group_keys)[:, : rule.top_groups], False)
+        keys = grouped.masked_fill(barred.unsqueeze(-1), -math.inf).flatten(1)
+    chosen = _best_first(keys)[:, : ids.shape[1]]
+    chosen_scores = scores.gather(1, chosen)
+    if rule.normalize:
+        chosen_scores = chosen_scores / (chosen_scores.sum(dim=-1, keepdim=True) + SMALLEST_WEIGHT_SUM)
+    ids.copy_(chosen)
+    weights.copy_(chosen_scores * rule.scale)
+
+
+def sort_by_expert(
+    x: Rows, topk_ids: torch.Tensor, count: torch.Tensor | None, first_expert: int, result: SortedRows
+) -> None:
+    tokens, top_k = topk_ids.shape
+    experts = len(result.offsets) - 1
+    local = topk_ids.long() - first_expert
+    is_here = (local >= 0) & (local < experts)
+    if count is not None:
+        is_here &= torch.arange(tokens, device=local.device).unsqueeze(1) < count
+    in_order, pairs = local.masked_fill(~is_here, experts).flatten().sort(stable=True)
+    result.offsets.copy_(torch.searchsorted(in_order, torch.arange(experts + 1, device=local.device)))
+    result.positions.copy_(pairs.argsort().view(tokens, top_k).masked_fill(~is_here, -1))
+    for source, target in zip(data_and_scales(x), data_and_scales(result.rows), strict=True):
+        if source is not None and target is not None:
+            torch.index_select(source, 0, pairs // top_k, out=target)
+
+
+def swiglu(h: torch.Tensor, counts: torch.Tensor | None, activation: Activation, out: torch.Tensor) -> None:
+    gate, up = h.float().chunk(2, dim=-1)
+    gate = gate.clamp(max=activation.limit)
+    up = up.clamp(-activation.limit, activation.limit)
+    out.copy_(gate * torch.sigmoid(activation.alpha * gate) * (up + activation.up_offset))
+
+
+def weighted_sum(
+    y: torch.Tensor,
+    positions: torch.Tensor,
+    weights: torch.Tensor,
+    addend: torch.Tensor | None,
+    count: torch.Tensor | None,
+    out: torch.Tensor,
+) -> None:
+    total = torch.zeros(out.shape, device=out.device) if addend is None else addend.float()
+    for position, weight in zip(positions.unbind(1), weights.unbind(1), strict=True):
+        term = y[position.clamp(min=0)].float() * weight.float().unsqueeze(1)
+        total = total + term.masked_fill_(position.unsqueeze(1) < 0, 0)
+    out.copy_(total)
+
+
+def _best_first(keys: torch.Tensor) -> torch.Tensor:
+    return keys.argsort(dim=-1, descending=True, stable=True)

@@ -1,0 +1,148 @@
+import pytest
+import torch
+
+import moeyard as my
+from moeyard.matmul.weight import pack_weight
+from moeyard.testing.accuracy import worst_row_error
+from moeyard.testing.moe import FP8_LAYER_LIMIT, LAYER_LIMIT, Experts, checks, part_of, random_routing
+
+HIDDEN, INNER = 96, 64
+
+
+def batch(tokens, experts, device, dtype=torch.bfloat16):
+    return torch.randn(tokens, HIDDEN, dtype=dtype, device=device), *random_routing(
+        tokens, experts, 2, device
+    )
+
+
+def shared_pair(experts):
+    return pack_weight(part_of(experts.gate_up, 0)), pack_weight(part_of(experts.down, 0))
+
+
+def everyone_to_the_first(x):
+    ids = torch.zeros(len(x), 1, dtype=torch.int32, device=x.device)
+    return ids, torch.ones_like(ids, dtype=torch.float32)
+
+
+def test_the_shipped_checks_pass(device, backend):
+    results = list(checks(device, backend))
+    assert len(results) == 7
+    assert [check for check in results if not check.passed] == []
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_shared_expert_and_odd_ids(device, backend, dtype):
+    experts, shared = Experts.random(3, HIDDEN, INNER, device), Experts.random(1, HIDDEN, 32, device)
+    x, _, weights = batch(4, 3, device, dtype)
+    ids = torch.tensor([[0, 2], [2, 2], [-1, 3], [-7, 0]], device=device)
+    x[0, 0] = torch.nan
+    out = experts.layer(shared=shared_pair(shared), backend=backend)(x, ids, weights)
+    assert out.dtype == dtype
+    expected = experts.exact(x, ids, weights) + shared.exact(x, *everyone_to_the_first(x))
+    assert worst_row_error(out, expected) < LAYER_LIMIT
+
+
+def test_no_tokens(device, backend):
+    layer = Experts.random(3, HIDDEN, INNER, device).layer(backend=backend)
+    assert layer(*batch(0, 3, device)).shape == (0, HIDDEN)
+
+
+def test_batch_invariance(device, backend):
+    layer = Experts.random(3, HIDDEN, INNER, device).layer(batch_invariant=True, backend=backend)
+    inputs = batch(21, 3, device)
+    assert torch.equal(layer(*inputs)[5:6], layer(*(part[5:6] for part in inputs)))
+
+
+@pytest.mark.parametrize(
+    ("layout", "format"), [("tokens", None), ("experts", None), ("sorted", None), ("tokens", "fp8_row")]
+)
+def test_over_ranks(device, backend, layout, format):
+    experts = Experts.random(4, HIDDEN, INNER, device, "gpt_oss")
+    config = my.EPConfig(
+        hidden=HIDDEN, num_experts=4, top_k=2, max_tokens=5, layout=layout, dispatch_format=format
+    )
+    ranks = my.ExpertParallel.local(config, 2, device)
+    options = {"activation_format": format, "backend": backend}
+    layers = [experts.layer(slice(2 * ep.rank, 2 * ep.rank + 2), ep=ep, **options) for ep in ranks]
+    inputs = [batch(4, 4, device), batch(0, 4, device)]
+    inputs[0][1][0] = -1
+    handles = [ep.dispatch_send(*own) for ep, own in zip(ranks, inputs, strict=True)]
+    for ep, layer, handle in zip(ranks, layers, handles, strict=True):
+        ep.combine_send(layer.run_experts(ep.dispatch_recv(handle)), handle)
+    for ep, handle, own in zip(ranks, handles, inputs, strict=True):
+        error = worst_row_error(ep.combine_recv(handle), experts.exact(*own, format))
+        assert error < (FP8_LAYER_LIMIT if format else LAYER_LIMIT)
+
+
+@pytest.mark.parametrize("with_shared", [False, True])
+def test_a_call_drives_its_ep(device, with_shared):
+    experts = Experts.random(3, HIDDEN, INNER, device)
+    (ep,) = my.ExpertParallel.local(
+        my.EPConfig(hidden=HIDDEN, num_experts=3, top_k=2, max_tokens=8), 1, device
+    )
+    x, ids, weights = batch(6, 3, device)
+    out = experts.layer(ep=ep, shared=shared_pair(experts) if with_shared else None)(x, ids, weights)
+    expected = experts.exact(x, ids, weights) + with_shared * experts.exact(x, *everyone_to_the_first(x))
+    assert worst_row_error(out, expected) < LAYER_LIMIT
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["triton", pytest.param("native", marks=pytest.mark.hopper)])
+def test_one_graph_replays_with_new_routing(device, backend):
+    experts = Experts.random(16, HIDDEN, INNER, device)
+    layer = experts.layer(backend=backend)
+    x, logits = batch(50, 16, device)[0], torch.randn(50, 16, device=device)
+    layer(x, *my.route(logits, 4, backend=backend))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        routing = my.route(logits, 4, backend=backend)
+        out = layer(x, *routing)
+    for favour in (0, 100):
+        logits.normal_()[:, 3] += favour
+        graph.replay()
+        assert worst_row_error(out, experts.exact(x, *routing)) < LAYER_LIMIT
+
+
+def test_state_dict_holds_the_unpacked_bytes(device):
+    first, second = (Experts.random(3, HIDDEN, INNER, device, "gpt_oss") for _ in range(2))
+    source, target = first.layer(), second.layer()
+    state = source.state_dict()
+    assert torch.equal(state["gate_up.data"], first.gate_up.data)
+    assert torch.equal(state["down.scales"], first.down.scales)
+    target.load_state_dict(state)
+    inputs = batch(4, 3, device)
+    assert torch.equal(target(*inputs), source(*inputs))
+    with pytest.raises(RuntimeError, match=r"down\.data holds shape"):
+        target.load_state_dict(
+            state | {"down.data": state["down.data"][:2], "down.scales": state["down.scales"][:2]}
+        )
+
+
+@pytest.mark.gpu
+def test_moving_the_module_repacks(device):
+    experts = Experts.random(3, HIDDEN, INNER, torch.device("cpu"))
+    inputs = batch(4, 3, "cpu")
+    out = experts.layer().to(device)(*(part.to(device) for part in inputs))
+    assert worst_row_error(out, experts.exact(*inputs)) < LAYER_LIMIT
+
+
+def test_refusals():
+    cpu = torch.device("cpu")
+    experts = Experts.random(3, HIDDEN, INNER, cpu)
+    gate_up, down = pack_weight(experts.gate_up), pack_weight(experts.down)
+    with pytest.raises(TypeError, match="gate_up is a QuantizedTensor"):
+        my.MoE(experts.gate_up, down)
+    with pytest.raises(ValueError, match=r"expected \[3, 128, 96\]"):
+        my.MoE(down, down)
+    with pytest.raises(ValueError, match="down_bias has shape"):
+        my.MoE(gate_up, down, down_bias=torch.zeros(HIDDEN))
+    with pytest.raises(ValueError, match="shared gate_up has shape"):
+        my.MoE(gate_up, down, shared=(gate_up, down))
+    ep = my.ExpertParallel.local(my.EPConfig(hidden=HIDDEN, num_experts=4, top_k=2, max_tokens=1), 2, cpu)[0]
+    with pytest.raises(ValueError, match="ep has num_experts 4; these weights on 2 ranks need 6"):
+        my.MoE(gate_up, down, ep=ep)
+    x, ids, weights = batch(2, 3, cpu)
+    with pytest.raises(TypeError, match=r"x has dtype torch\.float32"):
+        my.MoE(gate_up, down)(x.float(), ids, weights)
+    with pytest.raises(ValueError, match="topk_weights has shape"):
+        my.MoE(gate_up, down)(x, ids, weights[:, :1])

@@ -1,0 +1,26 @@
+import re
+
+import pytest
+
+from moeyard.moe.native import activation, routing, sorting, summing
+from moeyard.runtime.compiler import compile_with_log
+
+SOURCES = [
+    routing.source(256, 8, 4, True),
+    routing.source(160, 8, 3, False),
+    routing.source(5, 1, 1, False),
+    sorting.source(2, False, 0),
+    sorting.source(2, True, 1),
+    sorting.source(8, False, 0),
+    activation.source(1, False, 0),
+    activation.source(8, True, 1),
+    summing.source(8, 0),
+    summing.source(32, 1),
+]
+
+
+@pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.entry + "".join(source.defines))
+def test_compiles_cleanly_and_keeps_its_arrays_in_registers(source):
+    _, log = compile_with_log(source, "sm_90")
+    assert "warning" not in log.lower()
+    assert set(re.findall(r"(\d+) bytes (?:spill|stack frame)", log)) == {"0"}
