@@ -12,7 +12,7 @@ from moeyard.quant.rows import Rows
 from moeyard.runtime.arithmetic import ceil_div, next_power_of_two
 
 TILE = 4096  # elements that a program holds at a time
-WARPS = 4
+OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
 
 
 @triton.jit
@@ -101,7 +101,7 @@ def launch(x: torch.Tensor, rows: Rows, out: QuantizedTensor, rule: str) -> None
             grid = (programs * ceil_div(rows.columns, tile_columns),)
             offset = scale_offset(format, rule)
             quantize_mx_kernel[grid](
-                *tensors, *shape, offset, format.name, tile_rows, tile_columns, num_warps=WARPS
+                *tensors, *shape, offset, format.name, tile_rows, tile_columns, **OPTIONS
             )
         else:
-            quantize_row_kernel[(programs,)](*tensors, *shape, tile_rows, tile_columns, num_warps=WARPS)
+            quantize_row_kernel[(programs,)](*tensors, *shape, tile_rows, tile_columns, **OPTIONS)

@@ -1,0 +1,1 @@
+"""The Triton backend of `gemm` and `grouped_gemm`."""

@@ -1,0 +1,54 @@
+"""What the launcher hands to the kernels."""
+
+from typing import Any, NamedTuple
+
+
+class Plan(NamedTuple):
+    """All that is fixed when a kernel is compiled."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+    grouping: str
+    expert_slots: int  # the number of experts, rounded up to a power of two
+    overlap: bool  # programmatic dependent launch
+    ptx: bool = False  # may use PTX for what Triton would spend several instructions on
+    a_format: str = ""
+    w_format: str = ""
+    layout: str = ""
+    method: str = ""
+    whole_steps: bool = False  # block_k divides K
+    small_scales: bool = False  # one bf16 factor can hold a weight's scale and its change of exponent bias
+
+
+class Activations(NamedTuple):
+    data: Any  # 16-bit values, or bytes
+    group_stride: Any
+    row_stride: Any
+    scales: Any
+    scale_group_stride: Any
+    scale_row_stride: Any
+    scale_stride: Any
+
+
+class Weights(NamedTuple):
+    data: Any  # bytes; 32-bit words in the Hopper layout
+    scales: Any
+    row_tops: Any
+
+
+class Output(NamedTuple):
+    data: Any
+    split_stride: Any
+    group_stride: Any
+    row_stride: Any
+
+
+class Tile(NamedTuple):
+    """One program's share of the output."""
+
+    expert: Any
+    group: Any  # the index on the leading axis of the activations and the output
+    first_row: Any
+    end_row: Any  # of the expert, not the tile
+    first_column: Any

@@ -1,0 +1,161 @@
+"""Turns element codes into 16-bit floats, two at a time.
+
+A "pair" is an int32 that holds an even K in its low half and the next K in its high half. A code has its
+sign at bit 7 of its half, and the bits around it may hold anything. Moving a code's sign and magnitude to their places in a 16-bit float gives
+its value, subnormals included, times the power of two that the exponent biases differ by.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.constexpr_function
+def exponent_bits(format: str) -> int:
+    return {"mxfp4": 2, "mxfp8_e5m2": 5}.get(format, 4)
+
+
+@triton.constexpr_function
+def code_bits(format: str) -> int:
+    return {"mxfp4": 4, "bf16": 16, "fp16": 16}.get(format, 8)
+
+
+@triton.constexpr_function
+def is_mx(format: str) -> bool:
+    return format.startswith("mx")
+
+
+@triton.constexpr_function
+def bf16_bias_gap(format: str) -> int:
+    return 128 - (1 << (exponent_bits(format) - 1))
+
+
+@triton.constexpr_function
+def fold_exponent(format: str) -> int:
+    """A folded row holds its elements times 2 ** (this + scale byte - the row's top scale byte)."""
+    return {"mxfp4": 1, "mxfp8": 7}.get(format, 0)
+
+
+@triton.constexpr_function
+def _both_halves(bits: int) -> int:
+    both = bits * 0x10001
+    return both - (both >> 31 << 32)
+
+
+@triton.jit
+def pairs_of_bytes(data: tl.tensor, format: tl.constexpr) -> tl.tensor:
+    """Row-major bytes as pairs."""
+    if format == "mxfp4":
+        pairs = data.to(tl.int32) * 0x10010
+    else:
+        even, odd = tl.split(tl.reshape(data, [data.shape[0], data.shape[1] // 2, 2]))
+        pairs = even.to(tl.int32) | odd.to(tl.int32) << 16
+    return pairs
+
+
+@triton.jit
+def pairs_of_words(words: tl.tensor, ptx: tl.constexpr) -> tl.tensor:
+    """A pair from the two low bytes of each word and one from the two high bytes, along a new axis."""
+    if ptx:
+        low = tl.inline_asm_elementwise("prmt.b32 $0, $1, 0, 0x4140;", "=r,r", [words], tl.int32, True, 1)
+        high = tl.inline_asm_elementwise("prmt.b32 $0, $1, 0, 0x4342;", "=r,r", [words], tl.int32, True, 1)
+    else:
+        low = (words & 0xFF) | (words << 8 & 0xFF0000)
+        high = (words >> 16 & 0xFF) | (words >> 8 & 0xFF0000)
+    return tl.join(low, high)
+
+
+@triton.jit
+def bytes_of(pairs: tl.tensor, high: tl.constexpr, dtype: tl.constexpr, ptx: tl.constexpr) -> tl.tensor:
+    """The low or the `high` byte of each half."""
+    halves = halves_of(pairs, tl.int16)
+    if ptx:
+        code: tl.constexpr = "prmt.b32 $0, $1, $2, 0x7531;" if high else "prmt.b32 $0, $1, $2, 0x6420;"
+        data = tl.inline_asm_elementwise(code, "=r,r,r", [halves], tl.int8, True, 4)
+    else:
+        data = (halves >> (8 if high else 0)).to(tl.int8)
+    return data.to(dtype, bitcast=True)
+
+
+@triton.jit
+def power_of_two(scales: tl.tensor) -> tl.tensor:
+    """What E8M0 bytes stand for, in fp32."""
+    exponents = scales.to(tl.int32)
+    is_special = (exponents == 0) | (exponents == 255)
+    return (exponents << 23 | tl.where(is_special, 1 << 22, 0)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def widen(
+    pairs: tl.tensor,
+    scales: tl.tensor,
+    format: tl.constexpr,
+    finite: tl.constexpr,
+    small_scales: tl.constexpr,
+    ptx: tl.constexpr,
+) -> tl.tensor:
+    """Pairs of bf16: elements times their block scales, exactly. Unless `finite`, NaN and infinity are kept."""
+    values = _placed(pairs, format, 8)
+    if not finite and format != "mxfp4":
+        # Only the special magnitudes carry into the sign's place. They get an exponent of all ones.
+        step: tl.constexpr = 4 if format == "mxfp8_e5m2" else 1
+        values |= (((pairs & _both_halves(0x7F)) + _both_halves(step)) & _both_halves(0x80)) * 0xFF
+    if is_mx(format) and small_scales:
+        values = _times(values, (scales.to(tl.int32) + bf16_bias_gap(format)) << 7, tl.bfloat16, ptx)
+    else:
+        values = _times(
+            values, tl.full(scales.shape, (127 + bf16_bias_gap(format)) << 7, tl.int32), tl.bfloat16, ptx
+        )
+        if is_mx(format):
+            values = _times(values, power_of_two(scales).to(tl.int32, bitcast=True) >> 16, tl.bfloat16, ptx)
+    return values
+
+
+@triton.jit
+def fold(
+    pairs: tl.tensor, scales: tl.tensor, row_tops: tl.tensor, format: tl.constexpr, ptx: tl.constexpr
+) -> tl.tensor:
+    """Pairs of fp16: elements scaled relative to the top of their row. The caller has proved that exact."""
+    top_exponent: tl.constexpr = 31 + fold_exponent(format) - (1 << (exponent_bits(format) - 1))
+    exponents = tl.full(scales.shape, top_exponent, tl.int32)
+    if is_mx(format):
+        exponents = tl.maximum(scales.to(tl.int32) + (top_exponent - row_tops[:, None]), 0)
+    return _times(_placed(pairs, format, 5), exponents << 10, tl.float16, ptx)
+
+
+@triton.jit
+def halves_of(pairs: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(dtype, bitcast=True)
+
+
+@triton.jit
+def _placed(pairs: tl.tensor, format: tl.constexpr, target_exponent_bits: tl.constexpr) -> tl.tensor:
+    shift: tl.constexpr = 8 - (target_exponent_bits - exponent_bits(format))
+    magnitudes: tl.constexpr = (0x70 if format == "mxfp4" else 0x7F) << shift
+    if format == "mxfp4" and shift <= 4:
+        # The two shifted copies do not overlap, so one product makes both.
+        placed = (pairs & _both_halves(0xF0)) * (0x100 + (1 << shift)) & _both_halves(0x8000 + magnitudes)
+    else:
+        placed = (pairs << 8 & _both_halves(0x8000)) | (pairs << shift & _both_halves(magnitudes))
+    return placed
+
+
+@triton.jit
+def _times(pairs: tl.tensor, factors: tl.tensor, dtype: tl.constexpr, ptx: tl.constexpr) -> tl.tensor:
+    """Multiplies each block's 16 pairs by the bits of one factor."""
+    blocks = tl.reshape(pairs, [factors.shape[0], factors.shape[1], 16])
+    if ptx:
+        # Adding -0 changes nothing, and sm_80 has no plain bf16 product.
+        if dtype == tl.bfloat16:
+            code: tl.constexpr = "{ .reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z; }"
+        else:
+            code: tl.constexpr = "mul.rn.f16x2 $0, $1, $2;"
+        both = (factors * 0x10001)[:, :, None]
+        blocks = tl.inline_asm_elementwise(code, "=r,r,r", [blocks, both], tl.int32, True, 1)
+    else:
+        factor = factors.to(tl.int16).to(dtype, bitcast=True)[:, :, None]
+        low = blocks.to(tl.int16).to(dtype, bitcast=True) * factor
+        high = (blocks >> 16).to(tl.int16).to(dtype, bitcast=True) * factor
+        blocks = (
+            low.to(tl.uint16, bitcast=True).to(tl.int32) | high.to(tl.int16, bitcast=True).to(tl.int32) << 16
+        )
+    return tl.reshape(blocks, pairs.shape)

@@ -1,0 +1,141 @@
+"""Launches the Triton GEMM."""
+
+import functools
+
+import torch
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from moeyard.formats.numbers import format_named
+from moeyard.matmul.layouts import PANEL_K, STRIP_ROWS
+from moeyard.matmul.space import Operands, Problem
+from moeyard.matmul.triton.arguments import Activations, Output, Plan, Weights
+from moeyard.matmul.triton.decode import bf16_bias_gap
+from moeyard.matmul.triton.kernel import add_splits_kernel, gemm_kernel
+from moeyard.matmul.triton.space import DESCRIPTOR_PIPELINES, TritonConfig
+from moeyard.runtime.arithmetic import ceil_div, next_power_of_two
+from moeyard.runtime.checks import ROW_ALIGNMENT, has_aligned_rows
+from moeyard.runtime.device import DeviceInfo, device_info
+
+_ADD_TILE = (2, 256)  # rows and columns that a program of `add_splits_kernel` takes
+_SWIZZLE_WORDS = 32  # the widest row that a descriptor copies with a swizzle
+
+
+def run(problem: Problem, operands: Operands, config: TritonConfig) -> None:
+    with torch.cuda.device(operands.out.get_device()):
+        launch(problem, operands, config, device_info(operands.out.device))
+
+
+def launch(problem: Problem, operands: Operands, config: TritonConfig, info: DeviceInfo) -> None:
+    plan, add_plan = _plans(problem, config, info)
+    steps_per_split = ceil_div(ceil_div(problem.k, config.block_k), config.split_k)
+    is_split = config.split_k > 1
+    out = _output(operands.out[None])
+    target = out
+    if is_split:
+        target = _output(operands.out.new_empty((config.split_k, *operands.out.shape), dtype=torch.float32))
+    a, w = _activations(operands), _weights(problem, operands)
+    a_descriptor = w_descriptor = out_descriptor = None
+    if config.pipeline in DESCRIPTOR_PIPELINES:
+        a_descriptor = _descriptor(
+            a.data, [1, config.block_m, a.data.shape[-1] * config.block_k // problem.k]
+        )
+        w_descriptor = _weight_descriptor(problem, w.data, config)
+    if config.epilogue != "direct" and not is_split and _suits_a_descriptor(operands.out):
+        out_descriptor = _descriptor(operands.out, [1, config.block_m, config.block_n])
+    rows = (operands.row_index, problem.experts, problem.m)
+    options = {"enable_fp_fusion": False} | ({"launch_pdl": True} if plan.overlap else {})
+
+    gemm_kernel[(_programs(problem, config.block_m, config.block_n, info), config.split_k)](
+        a, w, target, a_descriptor, w_descriptor, out_descriptor, None if is_split else operands.bias,
+        *rows, problem.n, problem.k, steps_per_split, plan,
+        num_warps=config.warps, num_stages=config.stages, **options,
+    )  # fmt: skip
+    if is_split:
+        add_splits_kernel[(_programs(problem, *_ADD_TILE, info),)](
+            target, out, operands.bias, *rows, problem.n, config.split_k, add_plan, **options
+        )
+
+
+@functools.lru_cache(maxsize=4096)
+def _plans(problem: Problem, config: TritonConfig, info: DeviceInfo) -> tuple[Plan, Plan]:
+    overlap = info.is_nvidia and int(info.arch.removeprefix("sm_")) >= 90
+    shared = (problem.grouping, next_power_of_two(problem.experts), overlap)
+    plan = Plan(
+        config.block_m,
+        config.block_n,
+        config.block_k,
+        *shared,
+        ptx=info.is_nvidia,
+        a_format=problem.a_format,
+        w_format=problem.w_format,
+        layout=problem.layout,
+        method=config.method,
+        whole_steps=problem.k % config.block_k == 0,
+        small_scales=config.method == "bf16"
+        and problem.scale_range.top + bf16_bias_gap(problem.w_format) < 255,
+    )
+    return _constant(plan), _constant(Plan(*_ADD_TILE, 0, *shared))
+
+
+def _constant(plan: Plan) -> Plan:
+    """Triton 3.6 takes a field as a shape only if it is marked so."""
+    return Plan(*map(tl.constexpr, plan))
+
+
+def _programs(problem: Problem, block_m: int, block_n: int, info: DeviceInfo) -> int:
+    """One for each tile that is likely. They loop over any more that the counts call for."""
+    column_tiles = ceil_div(problem.n, block_n)
+    most = ceil_div(problem.m, block_m)
+    if problem.grouping != "dense":
+        most = most * problem.experts if problem.grouping == "counts" else most + problem.experts - 1
+    likely = 2 * problem.experts * ceil_div(problem.expected_rows, block_m)
+    return min(most * column_tiles, max(likely * column_tiles, 4 * info.sm_count))
+
+
+def _strides(tensor: torch.Tensor) -> list[int]:
+    """With 0 for a lone group or split, whose stride would make Triton compile anew as M changes."""
+    outer = zip(tensor.shape[:-2], tensor.stride(), strict=False)
+    return [stride if size > 1 else 0 for size, stride in outer] + list(tensor.stride()[-2:])
+
+
+def _activations(operands: Operands) -> Activations:
+    data, scales = operands.a, operands.a_scales
+    if scales is None:
+        return Activations(data, *_strides(data)[:2], None, 0, 0, 0)
+    return Activations(data.view(torch.uint8), *_strides(data)[:2], scales, *_strides(scales))
+
+
+def _weights(problem: Problem, operands: Operands) -> Weights:
+    data, scales = operands.w.storage
+    if problem.layout == "hopper":
+        data, scales = data.view(torch.int32), data if format_named(problem.w_format).is_mx else scales
+    return Weights(data, scales, operands.w.row_tops)
+
+
+def _output(tensor: torch.Tensor) -> Output:
+    return Output(tensor, *_strides(tensor)[:3])
+
+
+def _suits_a_descriptor(out: torch.Tensor) -> bool:
+    return has_aligned_rows(out) and out.shape[-1] * out.element_size() % ROW_ALIGNMENT == 0
+
+
+def _descriptor(tensor: torch.Tensor, block: list[int]) -> TensorDescriptor:
+    # The stride of an axis of length 1 is arbitrary, yet it must be aligned.
+    strides = [
+        stride if size > 1 else ROW_ALIGNMENT
+        for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    ]
+    return TensorDescriptor(tensor, list(tensor.shape), [*strides[:-1], 1], block)
+
+
+def _weight_descriptor(problem: Problem, data: torch.Tensor, config: TritonConfig) -> TensorDescriptor:
+    width = format_named(problem.w_format).data_width
+    if problem.layout != "hopper":
+        return _descriptor(data, [1, config.block_n, width(config.block_k)])
+    lines = STRIP_ROWS * width(PANEL_K) // (4 * _SWIZZLE_WORDS)
+    panels = data.flatten(0, 1).unflatten(-1, (-1, _SWIZZLE_WORDS))
+    return _descriptor(
+        panels, [config.block_n // STRIP_ROWS, config.block_k // PANEL_K, lines, _SWIZZLE_WORDS]
+    )

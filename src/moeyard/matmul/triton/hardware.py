@@ -1,0 +1,30 @@
+"""What each GPU family offers the Triton GEMM, with the Triton that is installed."""
+
+import functools
+from typing import NamedTuple
+
+import triton
+
+
+class Hardware(NamedTuple):
+    pipelines: tuple[str, ...] = ("pointers", "async")
+    has_fp8: bool = False  # tensor cores for OCP E4M3 and E5M2; those of gfx942 take other formats
+    scales_blocks: bool = False  # `dot_scaled` becomes one instruction
+    scales_mixed_widths: bool = False  # and does so for fp8 times fp4
+
+
+@functools.cache
+def hardware_of(arch: str) -> Hardware:
+    is_recent = tuple(int(part) for part in triton.__version__.split(".")[:2]) >= (3, 8)
+    if arch.startswith("sm_"):
+        number = int(arch.removeprefix("sm_"))
+        pipelines = ("pointers", "async", "tma") if number >= 90 else ("pointers", "async")
+        return Hardware(pipelines, number >= 89, number >= 100, 100 <= number < 120)
+    if arch == "gfx950":
+        return Hardware(has_fp8=True, scales_blocks=True, scales_mixed_widths=True)
+    if arch == "gfx1250" and is_recent:
+        return Hardware(("pointers", "async", "tdm", "tdm_deep"), True, True, True)
+    if arch.startswith("gfx"):
+        return Hardware()
+    # The interpreter stands in for them all. Older ones have no `dot_scaled`.
+    return Hardware(("pointers", "async", "tma", "tdm", "tdm_deep"), True, is_recent, is_recent)
