@@ -13,7 +13,7 @@ ALIGNMENT = 256
 MOST_RANKS = 32  # sets of ranks are 32-bit masks
 # The words of the `state` region, which only its own rank touches.
 STATE_WORDS = ("dispatch_epoch", "combine_epoch", "uncombined", "finished_blocks")
-_CONTROL = ("state", "failure", "count_signals", "arrival_signals", "ready_signals")
+_CONTROL = ("state", "failure", "count_signals", "arrival_signals", "ready_signals", "count")
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,7 @@ def _region_sizes(problem: Problem) -> dict[str, int]:
     expanded = problem.rows if config.expands else 0
     inbox_rows = config.max_tokens * problem.terms
     return {
+        "peers": 8 * world,  # the address of each rank's slot, as this rank sees it
         "state": 8 * len(STATE_WORDS),
         "failure": 8,  # set by any rank that gives up
         # One signal from each peer: its tokens for each rank (by the epoch's parity), ...

@@ -1,14 +1,16 @@
 """Drives expert-parallel ranks through a round, with experts that show any slip in the routing."""
 
+import atexit
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from moeyard.ep.api import ExpertParallel
-from moeyard.ep.batch import Dispatched, Rows
+from moeyard.ep.batch import Dispatched
 from moeyard.ep.config import EPConfig
 from moeyard.ep.reference import saturating_cast
 from moeyard.formats.tensor import QuantizedTensor
@@ -16,9 +18,33 @@ from moeyard.formats.tensor import QuantizedTensor
 
 @dataclass
 class Batch:
-    x: Rows
+    x: Any  # a tensor or a QuantizedTensor
     ids: torch.Tensor
     weights: torch.Tensor
+
+
+def launched_group(device: torch.device) -> tuple[dist.ProcessGroup | None, torch.device]:
+    """Under torchrun, the group of its processes and this one's device. Otherwise None and `device`."""
+    if not dist.is_available() or not (dist.is_initialized() or dist.is_torchelastic_launched()):
+        return None, device
+    if not dist.is_initialized():
+        # NCCL refuses two ranks on one GPU. The group is kept: a second could meet the first one's keys.
+        has_own_gpu = device.type == "cuda" and torch.cuda.device_count() > 1
+        dist.init_process_group("cpu:gloo,cuda:nccl" if has_own_gpu else "gloo")
+        atexit.register(dist.destroy_process_group)
+    if device.type == "cuda":
+        device = torch.device("cuda", dist.get_node_local_rank(dist.get_rank()) % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+    return dist.group.WORLD, device
+
+
+def open_ranks(
+    config: EPConfig, world: int, device: torch.device, group: dist.ProcessGroup | None
+) -> list[ExpertParallel]:
+    """The ranks that this process drives."""
+    if group is None:
+        return ExpertParallel.local(config, world, device)
+    return [ExpertParallel(config, group, device=device)]
 
 
 def random_batch(config: EPConfig, tokens: int, device: torch.device, seed: int) -> Batch:
@@ -54,12 +80,32 @@ def run_experts(ep: ExpertParallel, got: Dispatched) -> torch.Tensor:
     return saturating_cast(x * torch.where(used, gain, torch.nan)[..., None], config.output_dtype)
 
 
+def dispatch_in_halves(ranks: Sequence[ExpertParallel], batches: Sequence[Batch]) -> list[Dispatched]:
+    handles = [ep.dispatch_send(b.x, b.ids, b.weights) for ep, b in zip(ranks, batches, strict=True)]
+    return [ep.dispatch_recv(handle) for ep, handle in zip(ranks, handles, strict=True)]
+
+
+def combine_in_halves(
+    ranks: Sequence[ExpertParallel],
+    ys: Sequence[torch.Tensor],
+    arrived: Sequence[Dispatched],
+    **options: bool,
+) -> list[Any]:
+    for ep, y, got in zip(ranks, ys, arrived, strict=True):
+        ep.combine_send(y, got.handle, **options)
+    return [ep.combine_recv(got.handle) for ep, got in zip(ranks, arrived, strict=True)]
+
+
 def round_in_halves(ranks: Sequence[ExpertParallel], batches: Sequence[Batch], **options: bool) -> list[Any]:
     """One round on the current stream. `options` go to combine."""
-    handles = [ep.dispatch_send(b.x, b.ids, b.weights) for ep, b in zip(ranks, batches, strict=True)]
-    for ep, handle in zip(ranks, handles, strict=True):
-        ep.combine_send(run_experts(ep, ep.dispatch_recv(handle)), handle, **options)
-    return [ep.combine_recv(handle) for ep, handle in zip(ranks, handles, strict=True)]
+    arrived = dispatch_in_halves(ranks, batches)
+    return combine_in_halves(ranks, list(map(run_experts, ranks, arrived)), arrived, **options)
+
+
+def whole_round(ep: ExpertParallel, batch: Batch) -> torch.Tensor:
+    """One rank's round with no halves. The others must run at the same time."""
+    got = ep.dispatch(batch.x, batch.ids, batch.weights)
+    return ep.combine(run_experts(ep, got), got.handle)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,254 @@
+"""Runs any legs on the arena, and does for them whatever they do not do themselves."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from moeyard.ep.arena import STATE_WORDS, ArenaLayout, row_bytes
+from moeyard.ep.batch import Combined, Dispatched, Handle, Outgoing, Rows
+from moeyard.ep.config import Problem
+from moeyard.ep.errors import PeerTimeout, disagreement
+from moeyard.ep.legs import Arguments, Bucket, Geometry, Launcher, Leg, Legs, geometry_for, kernel_constants
+from moeyard.ep.reference import format_code, saturating_cast
+from moeyard.formats.numbers import format_named
+from moeyard.formats.tensor import QuantizedTensor
+from moeyard.runtime.arithmetic import ceil_div
+from moeyard.runtime.checks import with_aligned_rows
+from moeyard.runtime.device import device_info
+
+_SPARE_SMS = 4  # left free for the kernels that a waiting block may depend on
+_CPU_BLOCKS = 3
+_IDS_PADDED_BY_A_BLOCK = 16384
+_DISAGREEMENT = 1 << 32
+
+
+class _Slot:
+    """One rank's part of the arena for one batch in flight, as tensors."""
+
+    def __init__(self, problem: Problem, arenas: Sequence[torch.Tensor], rank: int, index: int) -> None:
+        config, layout = problem.config, ArenaLayout(problem)
+        self._problem = problem
+        self._view = view = functools.partial(layout.view, arenas[rank], index)
+        self.peers = [arena.data_ptr() + index * layout.slot_bytes for arena in arenas]
+        view("peers", torch.int64, (problem.world,)).copy_(torch.tensor(self.peers))
+        self.block_counter = view("state", torch.int64, (len(STATE_WORDS),))[
+            STATE_WORDS.index("finished_blocks")
+        ]
+        self.ids = view("ids", torch.int32, (problem.capacity, config.top_k))
+        self.weights = view("weights", torch.float32, (problem.capacity, config.top_k))
+        self.count = view("count", torch.int32, (1,))
+        self.counts = view("counts", torch.int32, (problem.local_experts,))
+        self.offsets = view("offsets", torch.int32, (problem.local_experts + 1,))
+        self.homes = view("homes", torch.int32, problem.row_shape)
+        self._tokens: dict[str | None, Rows] = {}
+        if config.combine_mode == "gather":
+            self.returned = view("returned", config.wire_dtype, (*problem.row_shape, config.hidden))
+        else:
+            terms = (
+                torch.arange(config.max_tokens * problem.terms) * config.hidden * config.wire_dtype.itemsize
+            )
+            addresses = torch.tensor(self.peers)[:, None] + layout.regions["returned"].offset + terms
+            # The home of an unused row is -1, which picks the zero at the end.
+            self.home_addresses = torch.nn.functional.pad(addresses.flatten(), (0, 1)).to(self.ids.device)
+
+    def tokens(self, format: str | None) -> Rows:
+        if format not in self._tokens:
+            self._tokens[format] = self._view_tokens(format)
+        return self._tokens[format]
+
+    def _view_tokens(self, format: str | None) -> Rows:
+        config, rows = self._problem.config, self._problem.row_shape
+        prefix = "expanded_" if config.expands else ""
+        if format is None:
+            return self._view(f"{prefix}data", config.dtype, (*rows, config.hidden))
+        numbers = format_named(format)
+        data = self._view(f"{prefix}data", numbers.data_dtype, (*rows, numbers.data_width(config.hidden)))
+        scales = self._view(
+            f"{prefix}scales", numbers.scale_dtype, (*rows, numbers.scale_width(config.hidden))
+        )
+        return QuantizedTensor(data, scales, format)
+
+
+class ArenaEngine:
+    """`arenas` has every rank's arena as this process sees it. `sharers` ranks run on this device at once.
+
+    No peer may begin until all the ranks' engines are built.
+    """
+
+    def __init__(
+        self, problem: Problem, legs: Legs, rank: int, arenas: Sequence[torch.Tensor], sharers: int
+    ) -> None:
+        self._problem, self._config, self._legs, self._rank = problem, problem.config, legs, rank
+        self._arenas, self._device = arenas, arenas[rank].device
+        self._schedule = legs.schedule()
+        self._most_blocks = _most_blocks(problem, self._device, sharers)
+        self._status_tensor = torch.zeros(2, dtype=torch.int64, pin_memory=self._device.type == "cuda")
+        self._status = self._status_tensor.numpy()  # a failure, and a bad id
+        ArenaLayout(problem).clear_control(arenas[rank])
+        self._slots = [_Slot(problem, arenas, rank, index) for index in range(self._config.in_flight)]
+        self._launchers: dict[tuple[str, int], Launcher] = {}
+        self._load_kernels()
+
+    def dispatch(self, handle: Handle, outgoing: Outgoing | None, *, receive: bool) -> Dispatched | None:
+        problem, config, slot = self._problem, self._config, self._slots[handle.slot]
+        geometry = self._bucket(0 if outgoing is None else handle.tokens).dispatch
+        padders = ceil_div(problem.capacity * config.top_k, _IDS_PADDED_BY_A_BLOCK) if receive else 1
+        sizes = row_bytes(problem, handle.format)
+        widths = {"data_bytes": sizes.data, "scale_bytes": sizes.scales}
+        arguments = _IDLE_DISPATCH | widths | {"kind": format_code(handle.format), "receives": int(receive)}
+        if outgoing is not None:
+            outgoing = Outgoing(_readable(outgoing.x), outgoing.topk_ids, outgoing.topk_weights)
+            arguments |= _send_arguments(handle, outgoing)
+        self._launch(self._legs.dispatch, slot, arguments, geometry, max(geometry.blocks, padders))
+        if not receive:
+            return None
+        if config.expands:
+            geometry = geometry_for(self._legs.expand, problem.capacity)
+            self._launch(self._legs.expand, slot, widths, geometry, geometry.blocks)
+        counts = slot.counts if config.layout == "experts" else None
+        offsets = slot.offsets if config.layout == "sorted" else None
+        return Dispatched(
+            slot.tokens(handle.format), slot.ids, slot.weights, slot.count, handle, counts, offsets
+        )
+
+    def combine(self, handle: Handle, y: torch.Tensor | None, result: Combined | None, *, send: bool) -> None:
+        slot, leg = self._slots[handle.slot], self._legs.combine
+        arguments = _IDLE_COMBINE | {"sends": int(send), "returns_weights": int(handle.return_weights)}
+        work = 0
+        if y is not None and (y := self._left_to_stage(slot, y)) is not None:
+            arguments |= {"y": y.data_ptr(), "y_stride": y.stride(0) * y.element_size()}
+            work = self._problem.capacity  # what the peers sent, which only the device knows
+        if result is not None:
+            work = max(work, handle.tokens)
+            arguments |= {
+                "receives": 1,
+                "tokens": handle.tokens,
+                "own_ids": handle.topk_ids.data_ptr(),
+                "own_weights": handle.topk_weights.data_ptr(),
+                "out": result.out.data_ptr(),
+                "out_weights": 0 if result.weights is None else result.weights.data_ptr(),
+            }
+        geometry = self._bucket(work).combine
+        # On a CPU blocks run in turn, and none could receive before the last had sent.
+        is_serial = send and result is not None and self._device.type != "cuda"
+        self._launch(leg, slot, arguments, geometry, 1 if is_serial else geometry.blocks)
+
+    def shared_buffer(self, handle: Handle) -> torch.Tensor | None:
+        is_shared = self._config.combine_mode == "gather" and self._config.combine_wire is None
+        return self._slots[handle.slot].returned if is_shared else None
+
+    def scatter_targets(self, handle: Handle) -> torch.Tensor:
+        slot = self._slots[handle.slot]
+        return slot.home_addresses[slot.homes]
+
+    def raise_if_failed(self) -> None:
+        if failure := int(self._status[0]):
+            ranks = [rank for rank in range(self._problem.world) if failure >> rank & 1]
+            raise disagreement(ranks) if failure & _DISAGREEMENT else PeerTimeout(ranks, self._config.timeout)
+
+    def take_bad_id(self) -> bool:
+        saw, self._status[1] = bool(self._status[1]), 0
+        return saw
+
+    def _left_to_stage(self, slot: _Slot, y: torch.Tensor) -> torch.Tensor | None:
+        """The rows that the kernel must still move, as a matrix."""
+        if self._config.combine_mode == "gather":
+            if (
+                y.data_ptr() == slot.returned.data_ptr()
+                and y.is_contiguous()
+                and not self._config.combine_wire
+            ):
+                return None
+            if not self._legs.combine.stages:
+                slot.returned.copy_(saturating_cast(y.detach(), slot.returned.dtype))
+                return None
+        return with_aligned_rows(y.flatten(0, -2))
+
+    def _bucket(self, tokens: int) -> Bucket:
+        return next((each for each in self._schedule if tokens <= each.most_tokens), self._schedule[-1])
+
+    def _launch(self, leg: Leg, slot: _Slot, arguments: Arguments, geometry: Geometry, blocks: int) -> None:
+        if not leg.resets_counters:
+            slot.block_counter.zero_()
+        link: Arguments = {
+            "peers": slot.peers,
+            "status": self._status_tensor.data_ptr(),
+            "timeout_ns": int(self._config.timeout * 1e9),
+            "rank": self._rank,
+            "blocks": min(blocks, self._most_blocks),
+        }
+        self._launchers[leg.name, geometry.threads]({**link, **arguments})
+
+    def _load_kernels(self) -> None:
+        """Runs each kernel once with nothing to do: a later load would wait for peers that wait for us."""
+        idle = [(self._legs.dispatch, _IDLE_DISPATCH), (self._legs.combine, _IDLE_COMBINE)]
+        if self._config.expands:
+            idle.append((self._legs.expand, {"data_bytes": 16, "scale_bytes": 0}))
+        for leg, arguments in idle:
+            constants = kernel_constants(self._problem, leg)
+            for threads in {geometry.threads for geometry in leg.geometry.values()}:
+                self._launchers[leg.name, threads] = leg.load(constants, threads, self._device)
+                self._launch(leg, self._slots[0], arguments, Geometry(1, threads), 1)
+        if self._config.combine_mode == "scatter":
+            self._slots[0].home_addresses[self._slots[0].homes.fill_(-1)]
+
+
+_IDLE_DISPATCH = dict.fromkeys(
+    (
+        *(
+            "x",
+            "x_scales",
+            "ids",
+            "weights",
+            "own_ids",
+            "own_weights",
+            "x_stride",
+            "x_scales_stride",
+            "tokens",
+        ),
+        *("data_bytes", "scale_bytes", "kind", "ids_are_int64", "quantizes", "sends", "receives"),
+    ),
+    0,
+)
+_IDLE_COMBINE = dict.fromkeys(
+    (
+        *("y", "own_ids", "own_weights", "out", "out_weights", "y_stride", "tokens"),
+        *("returns_weights", "sends", "receives"),
+    ),
+    0,
+)
+
+
+def _most_blocks(problem: Problem, device: torch.device, sharers: int) -> int:
+    """Blocks that wait must all fit on the device at once, whatever else is in flight."""
+    fitting = _CPU_BLOCKS
+    if device.type == "cuda":
+        fitting = max((device_info(device).sm_count - _SPARE_SMS) // (sharers * problem.config.in_flight), 1)
+    return min(fitting, problem.config.max_sms or fitting)
+
+
+def _readable(x: Rows) -> Rows:
+    if isinstance(x, torch.Tensor):
+        return with_aligned_rows(x)
+    scales = x.scales if x.scales.stride(1) == 1 else x.scales.contiguous()
+    return QuantizedTensor(with_aligned_rows(x.data), scales, x.format)
+
+
+def _send_arguments(handle: Handle, outgoing: Outgoing) -> dict[str, int]:
+    x = outgoing.x
+    data, scales = (x, x) if isinstance(x, torch.Tensor) else (x.data, x.scales)
+    return {
+        "sends": 1,
+        "tokens": handle.tokens,
+        "quantizes": int(handle.format is not None and isinstance(x, torch.Tensor)),
+        "x": data.data_ptr(),
+        "x_stride": data.stride(0) * data.element_size(),
+        "x_scales": scales.data_ptr(),
+        "x_scales_stride": scales.stride(0) * scales.element_size(),
+        "ids": outgoing.topk_ids.data_ptr(),
+        "ids_are_int64": int(outgoing.topk_ids.dtype == torch.int64),
+        "weights": outgoing.topk_weights.data_ptr(),
+        "own_ids": handle.topk_ids.data_ptr(),
+        "own_weights": handle.topk_weights.data_ptr(),
+    }

@@ -1,0 +1,245 @@
+// Dispatch: count, exchange the counts, and write each row straight to its final place on its ranks.
+//
+// A rank's rows follow those of the lower ranks, so a send needs only their counts. That is why ranks on
+// one stream can send in turn. Blocks never wait for each other: each counts for itself the tokens that
+// come before its share.
+#include "platform.cuh"
+
+#include "copy.cuh"
+#include "protocol.cuh"
+#include "quantize_row.cuh"
+
+struct DispatchParams {
+  u8* peers[32];
+  u8* status;
+  u64 timeout_ns;
+  int rank;
+  int blocks;
+  const u8* x;
+  const u8* x_scales;
+  const void* ids;
+  const float* weights;
+  int* own_ids;
+  float* own_weights;
+  i64 x_stride;
+  i64 x_scales_stride;
+  int tokens;
+  int data_bytes;   // of a row on the wire
+  int scale_bytes;  // likewise
+  int kind;
+  int ids_are_int64;
+  int quantizes;
+  int sends;
+  int receives;
+};
+
+using DispatchLink = Link<DispatchParams>;
+
+constexpr int kExperts = WORLD * LOCAL_EXPERTS;
+constexpr int kTile = 32;  // tokens routed at a time, one in each lane of the last wave
+
+// A token's ids or weights, moved as widely as their size allows.
+template <class T>
+struct alignas(TOP_K % 4 == 0 ? 16 : 4) Choices {
+  T of[TOP_K];
+};
+
+struct Route {
+  Choices<int> ids;  // -1 where skipped
+  u32 ranks = 0;
+  bool has_bad_id = false;
+};
+
+DEVICE Route read_route(const DispatchParams& p, int token, bool exists) {
+  i64 given[TOP_K];
+#pragma unroll
+  for (int k = 0; k < TOP_K; ++k) {
+    given[k] = exists ? load_index(p.ids, p.ids_are_int64, static_cast<i64>(token) * TOP_K + k) : -1;
+  }
+  Route route;
+#pragma unroll
+  for (int k = 0; k < TOP_K; ++k) {
+    const bool is_valid = static_cast<u64>(given[k]) < kExperts;
+    route.ids.of[k] = is_valid ? given[k] : -1;
+    route.has_bad_id |= !is_valid && given[k] != -1;
+    if (is_valid) route.ranks |= 1u << static_cast<u32>(given[k]) / LOCAL_EXPERTS;
+  }
+  return route;
+}
+
+// Adds to `counts[r]` the number of tokens before `end` that go to rank r.
+DEVICE void count_tokens(const DispatchParams& p, int end, int* counts) {
+  int mine = 0;
+  for (int first = wave_id() * kWave; first < end; first += THREADS) {
+    const u32 ranks = read_route(p, first + lane_id(), first + lane_id() < end).ranks;
+#pragma unroll
+    for (int rank = 0; rank < WORLD; ++rank) {
+      const int count = count_bits(wave_votes(ranks >> rank & 1));
+      if (lane_id() == rank) mine += count;
+    }
+  }
+  if (mine) atomic_add(&counts[lane_id()], mine);
+}
+
+// Keeps the token's routing for combine, and sends it with the token. `rows[r]` is its row on rank r.
+DEVICE void send_routing(const DispatchParams& p, const DispatchLink& link, int token, const Route& route,
+                         const int* rows) {
+  Choices<float> given, weights;
+  Choices<int> ids;
+#pragma unroll
+  for (int k = 0; k < TOP_K; ++k) given.of[k] = p.weights[static_cast<i64>(token) * TOP_K + k];
+#pragma unroll
+  for (int k = 0; k < TOP_K; ++k) {
+    bool is_first = route.ids.of[k] >= 0;
+    float sum = 0;
+#pragma unroll
+    for (int other = 0; other < TOP_K; ++other) {
+      const bool is_same = route.ids.of[other] == route.ids.of[k];
+      if (other < k) is_first &= !is_same;
+      if (other >= k && is_same) sum += given.of[other];
+    }
+    ids.of[k] = is_first ? route.ids.of[k] : -1;
+    weights.of[k] = is_first ? sum : 0;
+  }
+  reinterpret_cast<Choices<int>*>(p.own_ids)[token] = ids;
+  reinterpret_cast<Choices<float>*>(p.own_weights)[token] = weights;
+  if (route.has_bad_id) store_relaxed(&link.status()->bad_id, 1);
+
+  const int origin = p.rank * MAX_TOKENS + token;
+  for (int rank = 0; rank < WORLD; ++rank) {
+    const int row = rows[rank];
+    if (!EXPANDS) link.own<int>(AT_TERM_ROWS)[token * WORLD + rank] = row;
+    if (row < 0) continue;
+    link.on<Choices<int>>(rank, AT_IDS)[row] = ids;
+    link.on<Choices<float>>(rank, AT_WEIGHTS)[row] = weights;
+    link.on<int>(rank, AT_ORIGINS)[row] = origin;
+    if (SCATTERS && !EXPANDS) link.on<int>(rank, AT_HOMES)[row] = origin * WORLD + rank;
+  }
+}
+
+// `next_rows[r]` is the row on rank r of the first token of the share that goes there.
+DEVICE void send_share(const DispatchParams& p, const DispatchLink& link, const Share& share,
+                       const int* next_rows) {
+  __shared__ int tile_rows[kTile][WORLD];
+  Copier copier;
+  const bool is_router = wave_id() == kWaves - 1;
+  const int lane = lane_id(), end = share.end_row();
+  int cursors[WORLD];
+#pragma unroll
+  for (int rank = 0; rank < WORLD; ++rank) cursors[rank] = next_rows[rank];
+
+  for (int first = share.first_row(); first < end; first += kTile) {
+    Route route;
+    if (is_router) {
+      route = read_route(p, first + lane, lane < kTile && first + lane < end);
+#pragma unroll
+      for (int rank = 0; rank < WORLD; ++rank) {
+        const bool goes = route.ranks >> rank & 1;
+        const u64 going = wave_votes(goes);
+        const int row = cursors[rank] + count_bits(going & ((1ull << lane) - 1));
+        if (lane < kTile) tile_rows[lane][rank] = goes ? row : -1;
+        cursors[rank] += count_bits(going);
+      }
+    }
+    sync_block();  // the tile's rows are known
+    if (is_router && lane < kTile && share.owns(first + lane)) {
+      send_routing(p, link, first + lane, route, tile_rows[lane]);
+    }
+
+    for (int item = share.begin_from(first) + wave_id(); item < share.end_from(first, kTile);
+         item += kWaves) {
+      const int token = item / share.width, piece = item % share.width;
+      const u8* x = p.x + (first + token) * p.x_stride;
+      const auto place = [&](int rank, bool is_scales) {
+        const i64 row = tile_rows[token][rank];
+        const i64 offset = is_scales ? AT_SCALES + row * p.scale_bytes : AT_DATA + row * p.data_bytes;
+        return row < 0 ? nullptr : link.on<u8>(rank, offset);
+      };
+      if (WIRE_FORMAT && p.quantizes) {
+        quantize_row_piece<WORLD>(x, piece, place);
+      } else {
+        const u8* scales = p.x_scales + (first + token) * p.x_scales_stride;
+        copy_row_piece<WORLD>(copier, x, p.data_bytes, scales, p.scale_bytes, piece, place);
+      }
+    }
+    if (first + kTile < end) sync_block();  // the next tile overwrites these rows
+  }
+  copier.finish();
+}
+
+// Counts are kept by the epoch's parity, since a peer may be one dispatch ahead.
+DEVICE u64* count_signals(const DispatchLink& link, int rank, u64 epoch) {
+  return link.on<u64>(rank, AT_COUNT_SIGNALS) + epoch % 2 * WORLD * WORLD;
+}
+
+// Returns whether this is the last block to finish.
+DEVICE bool send(const DispatchParams& p, const DispatchLink& link) {
+  __shared__ int counts[WORLD], next_rows[WORLD];
+  const int source_bytes = p.quantizes ? HIDDEN * kElementBytes<X_TYPE> : p.data_bytes;
+  const Share share(p.tokens, ceil_div(source_bytes, kPiece), p.blocks);
+  if (thread_id() < WORLD) counts[thread_id()] = next_rows[thread_id()] = 0;
+
+  // The first pieces come into the cache while the counts travel.
+  const i64 item = share.begin + wave_id();
+  const int byte = item % share.width * kPiece + lane_id() * (kPiece / kWave);
+  if (item < share.end && byte < source_bytes) prefetch(p.x + item / share.width * p.x_stride + byte);
+  if (thread_id() < smaller(p.tokens, THREADS)) {
+    prefetch(static_cast<const int*>(p.ids) + (thread_id() * TOP_K << p.ids_are_int64));
+    prefetch(p.weights + thread_id() * TOP_K);
+  }
+  sync_block();  // the counts are zero, and the link has its state
+
+  // Count. Block 0 has no tokens before its share, so it counts them all, for the peers.
+  const u64 epoch = link.state_at_launch().dispatch_epoch + 1;
+  if (block_id() == 0) {
+    count_tokens(p, p.tokens, counts);
+    sync_block();  // the counts are whole
+    for (int index = thread_id(); index < WORLD * WORLD; index += THREADS) {
+      const int peer = index / WORLD, rank = index % WORLD;
+      link.signal(count_signals(link, peer, epoch) + p.rank * WORLD + rank, epoch, counts[rank]);
+    }
+  } else {
+    count_tokens(p, share.first_row(), next_rows);
+  }
+
+  // A combine proves that every peer is done with its last rows. Without one, their new counts do.
+  const int peers = link.state_at_launch().uncombined ? WORLD : p.rank;
+  const bool is_sound =
+      link.wait(count_signals(link, p.rank, epoch), peers, WORLD, epoch, [&](int i, int count) {
+        if (i / WORLD < p.rank) atomic_add(&next_rows[i % WORLD], count);
+      });
+  if (is_sound) send_share(p, link, share, next_rows);
+
+  return link.finish_send(AT_ARRIVAL_SIGNALS, epoch, p.kind, true, [&](State& state) {
+    state.dispatch_epoch = epoch;
+    state.uncombined = 1;
+  });
+}
+
+DEVICE void receive(const DispatchParams& p, const DispatchLink& link, bool waits_for_rows) {
+  __shared__ int count;
+  if (thread_id() == 0) count = 0;
+  sync_block();  // the count is zero, and the link has its state
+  const u64 epoch = link.state_at_launch().dispatch_epoch + p.sends;
+
+  // Counts come before rows, so a rank that is only held up by a dead one is never blamed.
+  bool is_sound = link.wait(count_signals(link, p.rank, epoch), WORLD, WORLD, epoch, [&](int i, int theirs) {
+    if (i % WORLD == p.rank) atomic_add(&count, theirs);
+  });
+  fill_ones(link.own<int>(AT_IDS), count * TOP_K, kCapacity * TOP_K, block_id(), p.blocks);
+  if (SCATTERS && !EXPANDS) fill_ones(link.own<int>(AT_HOMES), count, kCapacity, block_id(), p.blocks);
+  if (!waits_for_rows) return;
+
+  is_sound = is_sound && link.wait_for_all(AT_ARRIVAL_SIGNALS, epoch, p.kind);
+  if (thread_id() == 0) *link.own<int>(AT_COUNT) = is_sound ? count : -1;
+  if (!is_sound) {
+    fill_ones(link.own<int>(AT_IDS), 0, (AT_COUNTS - AT_IDS) / 4);  // all the regions of received tokens
+    if (SCATTERS && !EXPANDS) fill_ones(link.own<int>(AT_HOMES), 0, kCapacity);
+  }
+}
+
+KERNEL dispatch(const GRID_CONSTANT DispatchParams p) {
+  const DispatchLink link(p);
+  const bool is_last = p.sends ? send(p, link) : block_id() == 0;
+  if (p.receives) receive(p, link, is_last);
+}

@@ -1,0 +1,204 @@
+"""Dispatch: count, exchange the counts, and write each row straight to its final place on its ranks.
+
+It is the algorithm of native/dispatch.cuh, over tiles of a few tokens.
+"""
+
+import triton
+import triton.language as tl
+
+from moeyard.ep.triton import protocol, rows
+from moeyard.ep.triton.protocol import DISPATCH_EPOCH, UNCOMBINED, Link, base_of, own_ints, pointer
+
+
+def dispatch(
+    base: tl.int64,
+    status: tl.int64,
+    timeout_ns: tl.int64,
+    rank: tl.int32,
+    x: tl.int64,
+    x_scales: tl.int64,
+    ids: tl.int64,
+    weights: tl.int64,
+    own_ids: tl.int64,
+    own_weights: tl.int64,
+    x_stride: tl.int64,
+    x_scales_stride: tl.int64,
+    tokens: tl.int32,
+    data_bytes: tl.int32,
+    scale_bytes: tl.int32,
+    kind: tl.int32,
+    ids_are_int64: tl.int32,
+    quantizes: tl.int32,
+    sends: tl.int32,
+    receives: tl.int32,
+    C: tl.constexpr,
+) -> None:
+    link = Link(base, status, timeout_ns, rank)
+    state = protocol.state(link, C)
+    epoch = tl.load(state + DISPATCH_EPOCH) + sends
+    is_last = tl.program_id(0) == 0
+    if sends != 0:
+        pieces = tl.cdiv(tl.where(quantizes != 0, C.HIDDEN * C.X_BYTES, data_bytes), C.PIECE_BYTES)
+        begin, end = protocol.share_of(tl.cdiv(tokens, C.TILE).to(tl.int64) * pieces)
+        first_tile, end_tile = rows.tiles_within(begin, end, pieces)
+        cursors, is_sound = _exchange_counts(link, epoch, ids, ids_are_int64, tokens, first_tile * C.TILE, C)
+
+        for tile in range(first_tile, tl.where(is_sound, end_tile, first_tile)):
+            token = tile * C.TILE + tl.arange(0, C.TILE)
+            token = tl.where(token < tokens, token, -1)
+            experts, is_bad = _read_ids(ids, ids_are_int64, token, C)
+            goes = _destinations(experts, C)
+            places = tl.where(goes != 0, cursors[None, :] + tl.cumsum(goes, axis=0) - 1, -1)
+            cursors += tl.sum(goes, axis=0)
+
+            theirs = base_of(link, tl.arange(0, C.RANKS), C)[None, :]
+            targets = rows.columns_of(rows.addresses(theirs + C.AT_DATA, places, data_bytes), C.WORLD)
+            scale_targets = rows.addresses(theirs + C.AT_SCALES, places, scale_bytes)
+            source = rows.addresses(x, token, x_stride)
+            first_piece, end_piece = rows.pieces_within(begin, end, tile, pieces)
+            if quantizes == 0:
+                rows.copy_pieces(source, targets, data_bytes, first_piece, end_piece, C)
+                scales = rows.addresses(x_scales, token, x_scales_stride)
+                rows.copy_scales(scales, scale_targets, tl.where(first_piece == 0, scale_bytes, 0))
+            elif C.WIRE_FORMAT != 0:
+                rows.quantize_pieces(source, targets, scale_targets, first_piece, end_piece, C)
+            if first_piece == 0:  # of the programs that split a tile, one sends its routing
+                tl.store(pointer(status, tl.int64) + 1 + tl.zeros(is_bad.shape, tl.int32), 1, mask=is_bad)
+                _send_routing(link, token, experts, places, weights, own_ids, own_weights, C)
+
+        is_last = protocol.finish_send(link, C.AT_ARRIVAL_SIGNALS, epoch, kind, is_sound, C)
+        tl.store(state + DISPATCH_EPOCH, epoch, mask=is_last)
+        tl.store(state + UNCOMBINED, 1, mask=is_last)
+    if receives != 0:
+        _receive(link, epoch, kind, is_last, C)
+
+
+@triton.jit
+def _read_ids(
+    ids: tl.tensor, are_int64: tl.tensor, token: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The experts of each token, with -1 where skipped, and which of those ids were bad."""
+    k = tl.arange(0, C.CHOICES)[None, :]
+    entry, exists = token[:, None] * C.TOP_K + k, (token >= 0)[:, None] & (k < C.TOP_K)
+    if are_int64 != 0:
+        given = tl.load(pointer(ids, tl.int64) + entry, mask=exists, other=-1)
+    else:
+        given = tl.load(pointer(ids, tl.int32) + entry, mask=exists, other=-1).to(tl.int64)
+    is_valid = (given >= 0) & (given < C.WORLD * C.LOCAL_EXPERTS)
+    return tl.where(is_valid, given, -1).to(tl.int32), ~is_valid & (given != -1)
+
+
+@triton.jit
+def _destinations(experts: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """[tokens, ranks]: 1 where the token goes to the rank."""
+    bits = tl.where(experts >= 0, 1 << (tl.maximum(experts, 0) // C.LOCAL_EXPERTS), 0)
+    return (tl.reduce_or(bits, axis=1)[:, None] >> tl.arange(0, C.RANKS)[None, :]) & 1
+
+
+@triton.jit
+def _count_signals(base: tl.tensor, epoch: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Counts are kept by the epoch's parity, since a peer may be one dispatch ahead."""
+    return pointer(base + C.AT_COUNT_SIGNALS, tl.int64) + (epoch & 1) * (C.WORLD * C.WORLD)
+
+
+@triton.jit
+def _exchange_counts(
+    link: Link,
+    epoch: tl.tensor,
+    ids: tl.tensor,
+    are_int64: tl.tensor,
+    tokens: tl.tensor,
+    first_token: tl.tensor,
+    C: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """For each rank, the row there of the first token from `first_token` on that goes to it."""
+    # Program 0 has no tokens before its share, so it counts them all, for the peers.
+    is_teller = tl.program_id(0) == 0
+    end = tl.where(is_teller, tokens, tl.minimum(first_token, tokens))
+    tallies = tl.zeros([C.COUNTED, C.RANKS], tl.int32)
+    for first in range(0, end, C.COUNTED):
+        token = first + tl.arange(0, C.COUNTED)
+        experts, _ = _read_ids(ids, are_int64, tl.where(token < end, token, -1), C)
+        tallies += _destinations(experts, C)
+    counts = tl.sum(tallies, axis=0)
+    if is_teller:
+        peer, rank = tl.arange(0, C.RANKS)[:, None], tl.arange(0, C.RANKS)[None, :]
+        theirs = _count_signals(base_of(link, peer, C), epoch, C) + link.rank * C.WORLD + rank
+        words = tl.broadcast_to(protocol.signal_word(epoch, counts)[None, :], C.RANKS, C.RANKS)
+        tl.atomic_xchg(theirs, words, mask=(peer < C.WORLD) & (rank < C.WORLD), sem="relaxed", scope="sys")
+
+    # A combine proves that every peer is done with its last rows. Without one, their new counts do.
+    peers = tl.where(tl.load(protocol.state(link, C) + UNCOMBINED) != 0, C.WORLD, link.rank)
+    sent, is_sound = _wait_for_counts(link, epoch, peers, C)
+    is_lower = tl.arange(0, sent.shape[0])[:, None] < link.rank
+    return tl.sum(tl.where(is_lower, sent, 0), axis=0) + tl.where(is_teller, 0, counts), is_sound
+
+
+@triton.jit
+def _wait_for_counts(
+    link: Link, epoch: tl.tensor, peers: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """[source, destination]: the tokens that each of the first `peers` ranks sends."""
+    peer, rank = tl.arange(0, C.POLLERS) // C.RANKS, tl.arange(0, C.POLLERS) % C.RANKS
+    signals = _count_signals(link.base, epoch, C) + peer * C.WORLD + rank
+    sent, is_sound = protocol.wait(link, signals, peer, (peer < peers) & (rank < C.WORLD), epoch, C)
+    return tl.reshape(sent, [C.POLLERS // C.RANKS, C.RANKS]), is_sound
+
+
+@triton.jit
+def _send_routing(
+    link: Link,
+    token: tl.tensor,
+    experts: tl.tensor,
+    places: tl.tensor,
+    weights: tl.tensor,
+    own_ids: tl.tensor,
+    own_weights: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    """Merges repeated ids, keeps the routing for combine, and sends it with the tokens."""
+    k = tl.arange(0, C.CHOICES)[None, :]
+    merged, is_first = tl.zeros(experts.shape, tl.float32), experts >= 0
+    for other in tl.static_range(C.TOP_K):
+        is_same = experts == rows.column(experts, other)[:, None]
+        weight = tl.load(pointer(weights, tl.float32) + token * C.TOP_K + other, mask=token >= 0)
+        merged += tl.where(is_same, weight[:, None], 0.0)
+        is_first &= ~(is_same & (other < k))
+    experts, merged = tl.where(is_first, experts, -1), tl.where(is_first, merged, 0.0)
+    entry, exists = token[:, None] * C.TOP_K + k, (token >= 0)[:, None] & (k < C.TOP_K)
+    tl.store(pointer(own_ids, tl.int32) + entry, experts, mask=exists)
+    tl.store(pointer(own_weights, tl.float32) + entry, merged, mask=exists)
+
+    rank, choice = tl.arange(0, C.RANKS)[None, :], tl.arange(0, C.CHOICES)
+    theirs, origin = base_of(link, rank, C), link.rank * C.MAX_TOKENS + token[:, None]
+    rows.store_unaligned(rows.addresses(theirs + C.AT_IDS, places, 4 * C.TOP_K), choice, C.TOP_K, experts)
+    rows.store_unaligned(rows.addresses(theirs + C.AT_WEIGHTS, places, 4 * C.TOP_K), choice, C.TOP_K, merged)
+    tl.store(pointer(theirs + C.AT_ORIGINS, tl.int32) + places, origin, mask=places >= 0)
+    if not C.EXPANDS:
+        terms = own_ints(link, C.AT_TERM_ROWS) + token[:, None] * C.WORLD + rank
+        tl.store(terms, places, mask=(token >= 0)[:, None] & (rank < C.WORLD))
+        if C.SCATTERS:
+            tl.store(
+                pointer(theirs + C.AT_HOMES, tl.int32) + places, origin * C.WORLD + rank, mask=places >= 0
+            )
+
+
+@triton.jit
+def _receive(
+    link: Link, epoch: tl.tensor, kind: tl.tensor, waits_for_rows: tl.tensor, C: tl.constexpr
+) -> None:
+    # Counts come before rows, so a rank that is only held up by a dead one is never blamed.
+    sent, is_sound = _wait_for_counts(link, epoch, C.WORLD, C)
+    count = tl.where(is_sound, tl.sum(rows.column(sent, link.rank)), 0)
+    part, parts = tl.program_id(0), tl.num_programs(0)
+    protocol.fill_ones(link.base + C.AT_IDS, count * C.TOP_K, C.CAPACITY * C.TOP_K, part, parts, C)
+    if C.SCATTERS and not C.EXPANDS:
+        protocol.fill_ones(link.base + C.AT_HOMES, count, C.CAPACITY, part, parts, C)
+    if waits_for_rows:
+        if is_sound:
+            is_sound = protocol.wait_for_all(link, C.AT_ARRIVAL_SIGNALS, epoch, kind, C)
+        tl.store(own_ints(link, C.AT_COUNT), tl.where(is_sound, count, -1))
+        if ~is_sound:
+            protocol.fill_ones(link.base + C.AT_IDS, 0, (C.AT_COUNTS - C.AT_IDS) // 4, 0, 1, C)
+            if C.SCATTERS and not C.EXPANDS:
+                protocol.fill_ones(link.base + C.AT_HOMES, 0, C.CAPACITY, 0, 1, C)

@@ -1,0 +1,132 @@
+"""The Triton kernels as legs."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from moeyard.ep.config import FP8, Problem
+from moeyard.ep.legs import ELEMENT_TYPES, Arguments, Constants, Geometry, Launcher, Leg
+from moeyard.ep.triton.combine import combine
+from moeyard.ep.triton.dispatch import dispatch
+from moeyard.ep.triton.expand import expand
+from moeyard.formats.numbers import FORMATS
+from moeyard.runtime.arithmetic import next_power_of_two
+from moeyard.runtime.device import device_info
+
+_DTYPES = (tl.float32, tl.bfloat16, tl.float16, tl.uint8)  # of ELEMENT_TYPES; fp8 is handled as bytes
+_TILE = 8  # rows copied at a time
+_PIECE_BYTES = 4096  # of each of them
+_SUMMED_BYTES = 16384  # of a token at a time
+
+
+class _Sizes:
+    """Constants as attributes. Triton tells compiled kernels apart by the repr."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._digest = hashlib.sha256(repr(sorted(values.items())).encode()).hexdigest()[:24]
+        for name, value in values.items():
+            setattr(self, name, value if triton.knobs.runtime.interpret else tl.constexpr(value))
+
+    def __repr__(self) -> str:
+        return f"Sizes_{self._digest}"
+
+
+@functools.cache
+def _sizes(items: tuple[tuple[str, int], ...], threads: int) -> _Sizes:
+    """The constants, with the sizes of the kernels' tensors, which are powers of two."""
+    values: dict[str, Any] = dict(items)
+    ranks, choices = next_power_of_two(values["WORLD"]), next_power_of_two(values["TOP_K"])
+    bins, hidden = (
+        max(next_power_of_two(values["LOCAL_EXPERTS"] + 1), 64),
+        next_power_of_two(values["HIDDEN"]),
+    )
+    for name in ("X", "OUT", "WIRE"):
+        kind = values[f"{name}_TYPE"]
+        values |= {f"{name}_DTYPE": _DTYPES[kind], f"{name}_BYTES": ELEMENT_TYPES[kind].itemsize}
+    return _Sizes(
+        values
+        | {
+            "FORMAT": (None, *FORMATS)[values["WIRE_FORMAT"]],
+            "CAPACITY": values["WORLD"] * values["MAX_TOKENS"],
+            "TERMS": values["TOP_K" if values["EXPANDS"] else "WORLD"],
+            "RANKS": ranks,
+            "CHOICES": choices,
+            "BINS": bins,
+            "POLLERS": max(threads, ranks * ranks),
+            "FILL": 4 * threads,
+            "COUNTED": min(
+                next_power_of_two(values["MAX_TOKENS"]), max(4 * threads // max(ranks, choices), 1)
+            ),
+            "TILE": _TILE,
+            "EXPAND_TILE": min(max(16 * threads // (choices * bins), 1), _TILE),
+            "PIECE_BYTES": min(_PIECE_BYTES // (2 if values["WIRE_FORMAT"] else 1), max(4 * hidden, 128)),
+            "SUMMED": min(_SUMMED_BYTES // max(values["OUT_BYTES"], 2), hidden),
+        }
+    )
+
+
+@functools.cache
+def _kernel(function: Callable[..., None]) -> Any:
+    """With no argument specialized, no call after the first compiles anything."""
+    names = [name for name in inspect.signature(function).parameters if name != "C"]
+    return triton.jit(function, do_not_specialize=names)
+
+
+def _load(
+    function: Callable[..., None], constants: Constants, threads: int, device: torch.device
+) -> Launcher:
+    kernel, sizes = _kernel(function), _sizes(tuple(constants.items()), threads)
+    warps = threads // device_info(device).wave_size
+
+    def launch(arguments: Arguments) -> None:
+        rest: dict[str, Any] = dict(arguments)
+        base, blocks = rest.pop("peers")[rest["rank"]], rest.pop("blocks")
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            kernel[(blocks,)](
+                base=base, **rest, C=sizes, num_warps=warps, num_stages=1, enable_fp_fusion=False
+            )
+
+    return launch
+
+
+def _objection_to_fp8(problem: Problem) -> str | None:
+    if problem.config.output_dtype == FP8:
+        return f"combine_dtype is {FP8}; Triton's combine takes bf16, fp16 and fp32"
+    return None
+
+
+def _objection_to_all_but_gather(problem: Problem) -> str | None:
+    if problem.config.combine_mode != "gather":
+        return f"combine_mode is {problem.config.combine_mode!r}; its combine is a gather"
+    return _objection_to_fp8(problem)
+
+
+DISPATCH = Leg(
+    "triton dispatch",
+    functools.partial(_load, dispatch),
+    {8: Geometry(4, 512), 32: Geometry(16, 512), 256: Geometry(128, 512)},
+    resets_counters=True,
+)
+EXPAND = Leg(
+    "triton expand",
+    functools.partial(_load, expand),
+    {8: Geometry(4, 512), 64: Geometry(32, 512), 256: Geometry(128, 512)},
+    resets_counters=True,
+)
+COMBINE = Leg(
+    "triton combine",
+    functools.partial(_load, combine),
+    {1: Geometry(1, 512), 4: Geometry(4, 512), 16: Geometry(16, 512), 128: Geometry(128, 512)},
+    resets_counters=True,
+    stages=True,
+    objection=_objection_to_fp8,
+)
+GATHER_COMBINE = dataclasses.replace(COMBINE, objection=_objection_to_all_but_gather)
