@@ -1,12 +1,19 @@
 """Turns element codes into 16-bit floats, two at a time.
 
 A "pair" is an int32 that holds an even K in its low half and the next K in its high half. A code has its
-sign at bit 7 of its half, and the bits around it may hold anything. Moving a code's sign and magnitude to their places in a 16-bit float gives
-its value, subnormals included, times the power of two that the exponent biases differ by.
+sign at bit 7 of its half, and the bits around it may hold anything. Moving a code's sign and magnitude to
+their places in a 16-bit float gives its value, subnormals included, times the power of two that the
+exponent biases differ by.
+
+Triton decodes in the tensor cores' own register layout only if every step from the loads is elementwise,
+a view or a join, on loaded values and constants. A single `arange` here sends it through shared memory.
 """
 
 import triton
 import triton.language as tl
+
+# Adding -0 changes nothing, and sm_80 has no plain bf16 product.
+_BF16_PRODUCT = tl.constexpr("{ .reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z; }")
 
 
 @triton.constexpr_function
@@ -93,7 +100,7 @@ def widen(
     small_scales: tl.constexpr,
     ptx: tl.constexpr,
 ) -> tl.tensor:
-    """Pairs of bf16: elements times their block scales, exactly. Unless `finite`, NaN and infinity are kept."""
+    """Pairs of bf16: elements times their scales, exactly. Unless `finite`, NaN and infinity are kept."""
     values = _placed(pairs, format, 8)
     if not finite and format != "mxfp4":
         # Only the special magnitudes carry into the sign's place. They get an exponent of all ones.
@@ -102,9 +109,8 @@ def widen(
     if is_mx(format) and small_scales:
         values = _times(values, (scales.to(tl.int32) + bf16_bias_gap(format)) << 7, tl.bfloat16, ptx)
     else:
-        values = _times(
-            values, tl.full(scales.shape, (127 + bf16_bias_gap(format)) << 7, tl.int32), tl.bfloat16, ptx
-        )
+        gap = tl.full(scales.shape, (127 + bf16_bias_gap(format)) << 7, tl.int32)
+        values = _times(values, gap, tl.bfloat16, ptx)
         if is_mx(format):
             values = _times(values, power_of_two(scales).to(tl.int32, bitcast=True) >> 16, tl.bfloat16, ptx)
     return values
@@ -144,11 +150,7 @@ def _times(pairs: tl.tensor, factors: tl.tensor, dtype: tl.constexpr, ptx: tl.co
     """Multiplies each block's 16 pairs by the bits of one factor."""
     blocks = tl.reshape(pairs, [factors.shape[0], factors.shape[1], 16])
     if ptx:
-        # Adding -0 changes nothing, and sm_80 has no plain bf16 product.
-        if dtype == tl.bfloat16:
-            code: tl.constexpr = "{ .reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z; }"
-        else:
-            code: tl.constexpr = "mul.rn.f16x2 $0, $1, $2;"
+        code: tl.constexpr = _BF16_PRODUCT if dtype == tl.bfloat16 else "mul.rn.f16x2 $0, $1, $2;"
         both = (factors * 0x10001)[:, :, None]
         blocks = tl.inline_asm_elementwise(code, "=r,r,r", [blocks, both], tl.int32, True, 1)
     else:

@@ -12,12 +12,12 @@ from moeyard.matmul.space import Operands, Problem
 from moeyard.matmul.triton.arguments import Activations, Output, Plan, Weights
 from moeyard.matmul.triton.decode import bf16_bias_gap
 from moeyard.matmul.triton.kernel import add_splits_kernel, gemm_kernel
-from moeyard.matmul.triton.space import DESCRIPTOR_PIPELINES, TritonConfig
+from moeyard.matmul.triton.space import TritonConfig
 from moeyard.runtime.arithmetic import ceil_div, next_power_of_two
 from moeyard.runtime.checks import ROW_ALIGNMENT, has_aligned_rows
 from moeyard.runtime.device import DeviceInfo, device_info
 
-_ADD_TILE = (2, 256)  # rows and columns that a program of `add_splits_kernel` takes
+_ADD_ROWS, _ADD_COLUMNS = 2, 256  # the tile of `add_splits_kernel`
 _SWIZZLE_WORDS = 32  # the widest row that a descriptor copies with a swizzle
 
 
@@ -36,7 +36,7 @@ def launch(problem: Problem, operands: Operands, config: TritonConfig, info: Dev
         target = _output(operands.out.new_empty((config.split_k, *operands.out.shape), dtype=torch.float32))
     a, w = _activations(operands), _weights(problem, operands)
     a_descriptor = w_descriptor = out_descriptor = None
-    if config.pipeline in DESCRIPTOR_PIPELINES:
+    if config.loads_by_descriptor:
         a_descriptor = _descriptor(
             a.data, [1, config.block_m, a.data.shape[-1] * config.block_k // problem.k]
         )
@@ -52,7 +52,7 @@ def launch(problem: Problem, operands: Operands, config: TritonConfig, info: Dev
         num_warps=config.warps, num_stages=config.stages, **options,
     )  # fmt: skip
     if is_split:
-        add_splits_kernel[(_programs(problem, *_ADD_TILE, info),)](
+        add_splits_kernel[(_programs(problem, _ADD_ROWS, _ADD_COLUMNS, info),)](
             target, out, operands.bias, *rows, problem.n, config.split_k, add_plan, **options
         )
 
@@ -75,7 +75,7 @@ def _plans(problem: Problem, config: TritonConfig, info: DeviceInfo) -> tuple[Pl
         small_scales=config.method == "bf16"
         and problem.scale_range.top + bf16_bias_gap(problem.w_format) < 255,
     )
-    return _constant(plan), _constant(Plan(*_ADD_TILE, 0, *shared))
+    return _constant(plan), _constant(Plan(_ADD_ROWS, _ADD_COLUMNS, 0, *shared))
 
 
 def _constant(plan: Plan) -> Plan:
@@ -101,9 +101,10 @@ def _strides(tensor: torch.Tensor) -> list[int]:
 
 def _activations(operands: Operands) -> Activations:
     data, scales = operands.a, operands.a_scales
+    group_stride, row_stride, _ = _strides(data)
     if scales is None:
-        return Activations(data, *_strides(data)[:2], None, 0, 0, 0)
-    return Activations(data.view(torch.uint8), *_strides(data)[:2], scales, *_strides(scales))
+        return Activations(data, group_stride, row_stride, None, 0, 0, 0)
+    return Activations(data.view(torch.uint8), group_stride, row_stride, scales, *_strides(scales))
 
 
 def _weights(problem: Problem, operands: Operands) -> Weights:

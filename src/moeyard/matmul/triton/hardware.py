@@ -7,7 +7,7 @@ import triton
 
 
 class Hardware(NamedTuple):
-    pipelines: tuple[str, ...] = ("pointers", "async")
+    pipelines: tuple[str, ...] = ("pointers", "async")  # fastest last; none if Triton is too old
     has_fp8: bool = False  # tensor cores for OCP E4M3 and E5M2; those of gfx942 take other formats
     scales_blocks: bool = False  # `dot_scaled` becomes one instruction
     scales_mixed_widths: bool = False  # and does so for fp8 times fp4
@@ -22,8 +22,8 @@ def hardware_of(arch: str) -> Hardware:
         return Hardware(pipelines, number >= 89, number >= 100, 100 <= number < 120)
     if arch == "gfx950":
         return Hardware(has_fp8=True, scales_blocks=True, scales_mixed_widths=True)
-    if arch == "gfx1250" and is_recent:
-        return Hardware(("pointers", "async", "tdm", "tdm_deep"), True, True, True)
+    if arch == "gfx1250":
+        return Hardware(("pointers", "async", "tdm", "tdm_deep") if is_recent else (), True, True, True)
     if arch.startswith("gfx"):
         return Hardware()
     # The interpreter stands in for them all. Older ones have no `dot_scaled`.

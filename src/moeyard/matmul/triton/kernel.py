@@ -48,12 +48,13 @@ def gemm_kernel(
         tile = locate_tile(index, row_index, experts, m, n, plan)
         tops = loads.row_tops(w, tile, loads.weight_rows(tile, plan), n)
         product = tl.zeros([plan.block_n, plan.block_m], tl.float32)
-        next_scales = loads.activation_scales(a, tile, first_step, k, plan)
+        next_scales = loads.activation_scales(a, tile, first_step, k, plan).to(tl.int32)
         for step in range(first_step, end_step):
             x = loads.activation_data(a, a_descriptor, tile, step, k, plan)
             # These are too narrow for an asynchronous copy, so they are read a step ahead.
-            x_scales = next_scales
-            next_scales = loads.activation_scales(a, tile, step + 1, k, plan)
+            # Triton 3.6 fails on sm_100 if they come straight from the last step, hence the casts.
+            x_scales = next_scales.to(tl.uint8)
+            next_scales = loads.activation_scales(a, tile, step + 1, k, plan).to(tl.int32)
             scales = loads.weight_scales(w, tile, step, n, k, plan)
             if plan.method == "scaled":
                 data = loads.weight_bytes(w, w_descriptor, tile, step, n, k, plan)

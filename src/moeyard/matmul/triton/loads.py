@@ -114,19 +114,13 @@ def weight_scales(
         panel = step * (plan.block_k // _PANEL_K) + tl.arange(0, plan.block_k // _PANEL_K)[None, :]
         if plan.layout == "hopper":
             strip = expert * tl.cdiv(n, _STRIP_ROWS) + row // _STRIP_ROWS
-            first = (
-                strip * panels * _panel_words(plan.w_format)
-                + _element_words(plan.w_format)
-                + row % _STRIP_ROWS
-            )
-            panel_stride: tl.constexpr = _panel_words(plan.w_format)
+            start = (strip * panels + panel) * _panel_words(plan.w_format) + _element_words(plan.w_format)
+            word = start + row % _STRIP_ROWS
         elif plan.layout == "gfx1250":
-            first = (expert * tl.cdiv(n, 32) + row // 32) * panels * 32 + row % 32
-            panel_stride: tl.constexpr = 32
+            word = ((expert * tl.cdiv(n, 32) + row // 32) * panels + panel) * 32 + row % 32
         else:
-            first = (expert * n + row) * panels
-            panel_stride: tl.constexpr = 1
-        address = w.scales.to(tl.pointer_type(tl.int32)) + first + panel * panel_stride
+            word = (expert * n + row) * panels + panel
+        address = w.scales.to(tl.pointer_type(tl.int32)) + word
         words = _load_before(address, panel, panels, plan.whole_steps or plan.block_k == _PANEL_K)
         halves = tl.join(words, words >> 16)
         scales = tl.reshape(tl.join(halves, halves >> 8), [plan.block_n, plan.block_k // 32]).to(tl.uint8)

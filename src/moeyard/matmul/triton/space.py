@@ -1,14 +1,13 @@
 """The Triton GEMM's configurations: which are legal on a device, and which to take by default."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from moeyard.matmul.space import HALF_FORMATS, Config, Problem, row_bytes
 from moeyard.matmul.triton.hardware import hardware_of
-from moeyard.runtime.arithmetic import next_power_of_two
 from moeyard.runtime.device import DeviceInfo
 
-DESCRIPTOR_PIPELINES = ("tma", "tdm", "tdm_deep")
 SPLITS = (1, 2, 4, 8)
 MOST_WORKSPACE_BYTES = 64 << 20
 
@@ -17,19 +16,29 @@ _FOLD_SPREADS = {
     "fp16": {"mxfp4": 24, "mxfp8": 22, "mxfp8_e5m2": 8, "fp8_row": 0},
     "fp8": {"mxfp4": 16, "fp8_row": 0},
 }
-# block_m, block_n, block_k, warps
-_TILES = (
-    (16, 64, 128, 4),
-    (16, 64, 256, 4),
-    (16, 128, 128, 4),
-    (32, 64, 128, 4),
-    (32, 128, 128, 4),
-    (64, 64, 128, 4),
-    (64, 128, 128, 8),
-    (128, 64, 128, 4),
-    (128, 128, 128, 8),
-    (256, 128, 128, 8),
+
+
+class TileShape(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int
+
+
+TILES = (
+    TileShape(16, 64, 128, 4),
+    TileShape(16, 64, 256, 4),
+    TileShape(16, 128, 128, 4),
+    TileShape(32, 64, 128, 4),
+    TileShape(32, 128, 128, 4),
+    TileShape(64, 64, 128, 4),
+    TileShape(64, 128, 128, 8),
+    TileShape(128, 64, 128, 4),
+    TileShape(128, 128, 128, 8),
+    TileShape(256, 128, 128, 8),
 )
+_DESCRIPTOR_EPILOGUES = {"tma": "tma", "tdm": "tdm", "tdm_deep": "tdm"}  # by pipeline
+_INVARIANT_ROWS = 64  # a batch-invariant call takes the configuration for this many rows, whatever it has
 _STAGES = {"pointers": (1,), "async": (4, 3, 2), "tma": (4, 3, 2), "tdm": (2,), "tdm_deep": (4, 3)}
 
 
@@ -49,43 +58,54 @@ class TritonConfig(Config):
     def backend(self) -> str:
         return "triton"
 
+    @property
+    def loads_by_descriptor(self) -> bool:
+        return self.pipeline in _DESCRIPTOR_EPILOGUES
+
 
 def why_unsupported(problem: Problem, info: DeviceInfo) -> str | None:
-    if candidates(problem, info):
-        return None
-    return f"no tile fits in {info.shared_memory} bytes of shared memory"
+    return None if hardware_of(info.arch).pipelines else f"{info.arch} needs Triton 3.8 or later"
 
 
 def candidates(problem: Problem, info: DeviceInfo) -> list[TritonConfig]:
-    hardware = hardware_of(info.arch)
+    """Every legal configuration. Each has the deepest pipeline of its kind that fits in shared memory."""
     found = []
-    for method, tile, pipeline in itertools.product(methods(problem, info), _TILES, hardware.pipelines):
-        for split_k in SPLITS:
-            for epilogue in (
-                ("direct", pipeline[:3]) if pipeline in DESCRIPTOR_PIPELINES and split_k == 1 else ("direct",)
-            ):
-                deepest_first = (
-                    TritonConfig(method, *tile, s, split_k, pipeline, epilogue) for s in _STAGES[pipeline]
-                )
-                found += itertools.islice(
-                    (c for c in deepest_first if shared_bytes(problem, c) <= info.shared_memory), 1
-                )
+    pipelines = hardware_of(info.arch).pipelines
+    for method, tile, pipeline in itertools.product(methods(problem, info), TILES, pipelines):
+        endings = [(split_k, "direct") for split_k in _splits(problem, tile, info)]
+        if pipeline in _DESCRIPTOR_EPILOGUES:
+            endings.append((1, _DESCRIPTOR_EPILOGUES[pipeline]))
+        for split_k, epilogue in endings:
+            if config := _deepest(problem, info, TritonConfig(method, *tile, 0, split_k, pipeline, epilogue)):
+                found.append(config)
     return found
+
+
+def choose(problem: Problem, info: DeviceInfo) -> TritonConfig:
+    if problem.batch_invariant:
+        problem = problem._replace(m=_INVARIANT_ROWS, expected_rows=_INVARIANT_ROWS)
+    method = methods(problem, info)[0]
+    options = [
+        each for each in candidates(problem, info) if each.method == method and each.epilogue == "direct"
+    ]
+    return min(
+        options,
+        key=lambda config: (
+            config.block_m < min(problem.expected_rows, 128),
+            config.block_m,
+            config.pipeline != "async",
+        ),
+    )
 
 
 def methods(problem: Problem, info: DeviceInfo) -> list[str]:
     """Those that are exact for these operands, fastest first."""
     hardware = hardware_of(info.arch)
     formats = {problem.a_format, problem.w_format}
-    found = []
-    if (
-        problem.a_format not in HALF_FORMATS.values()
-        and formats != {"fp8_row"}
-        and problem.layout != "hopper"
-    ):
-        is_mixed = "mxfp4" in formats and len(formats) == 2
-        if hardware.scales_mixed_widths if is_mixed else hardware.scales_blocks:
-            found.append("scaled")
+    has_block_scales = formats.isdisjoint(HALF_FORMATS.values()) and formats != {"fp8_row"}
+    is_mixed = "mxfp4" in formats and len(formats) == 2
+    has_instruction = hardware.scales_mixed_widths if is_mixed else hardware.scales_blocks
+    found = ["scaled"] if has_block_scales and has_instruction and problem.layout != "hopper" else []
     folded = {"fp16": "fp16", "fp8_row": "fp8" if hardware.has_fp8 else None}.get(problem.a_format)
     if folded and problem.scale_range.spread <= _FOLD_SPREADS[folded].get(problem.w_format, -1):
         found.append(folded)
@@ -93,7 +113,7 @@ def methods(problem: Problem, info: DeviceInfo) -> list[str]:
 
 
 def shared_bytes(problem: Problem, config: TritonConfig) -> int:
-    """An upper estimate."""
+    """An upper estimate of what Triton allocates."""
     a_tile = config.block_m * row_bytes(problem.a_format, config.block_k)
     w_tile = config.block_n * row_bytes(problem.w_format, config.block_k)
     total = config.stages * (a_tile + w_tile) + 1024
@@ -106,7 +126,22 @@ def shared_bytes(problem: Problem, config: TritonConfig) -> int:
     return total
 
 
-def choose(problem: Problem, info: DeviceInfo) -> TritonConfig:
-    block_m = 64 if problem.batch_invariant else min(max(next_power_of_two(problem.expected_rows), 16), 128)
-    config = next(c for c in candidates(problem, info) if c.block_m == block_m and c.pipeline == "async")
-    return config
+def _tile_count(problem: Problem, block_m: int, block_n: int) -> int:
+    return problem.experts * ceil_div(problem.expected_rows, block_m) * ceil_div(problem.n, block_n)
+
+
+def _splits(problem: Problem, tile: TileShape, info: DeviceInfo) -> list[int]:
+    """K is split only where tiles are too few to fill the GPU, and the partial results are small."""
+    if problem.batch_invariant or _tile_count(problem, tile.block_m, tile.block_n) >= 4 * info.sm_count:
+        return [1]
+    rows = problem.m * (problem.experts if problem.grouping == "counts" else 1)
+    most = min(problem.k // tile.block_k, MOST_WORKSPACE_BYTES // max(4 * rows * problem.n, 1))
+    return [split_k for split_k in SPLITS if split_k <= max(most, 1)]
+
+
+def _deepest(problem: Problem, info: DeviceInfo, config: TritonConfig) -> TritonConfig | None:
+    for stages in _STAGES[config.pipeline]:
+        config = replace(config, stages=stages)
+        if shared_bytes(problem, config) <= info.shared_memory:
+            return config
+    return None
