@@ -145,7 +145,7 @@ def checks(device: torch.device, backend: str) -> Iterator[Check]:
     torch.manual_seed(0)
     tokens, hidden, inner = (67, 2880, 736) if device.type == "cuda" else (5, 96, 64)
     logits = torch.randn(tokens, 256, device=device)
-    biased = DEEPSEEK_V3_ROUTING | {"bias": 0.1 * torch.randn(256, device=device)}
+    biased: dict[str, Any] = DEEPSEEK_V3_ROUTING | {"bias": 0.1 * torch.randn(256, device=device)}
     try:
         for case, options in (("softmax", {}), ("sigmoid in groups", biased)):
             chosen = by_expert(*route(logits, 8, backend=backend, **options), 256)

@@ -1,0 +1,216 @@
+"""A DeepSeek-V3-shaped decode layer with seeded random weights, as stages that each check themselves."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from moeyard.ep.api import ExpertParallel
+from moeyard.ep.config import EPConfig
+from moeyard.matmul.api import gemm, grouped_gemm
+from moeyard.matmul.weight import pack_weight
+from moeyard.mla.api import mla_append, mla_decode
+from moeyard.moe.api import route
+from moeyard.testing.accuracy import worst_row_error
+from moeyard.testing.moe import (
+    DEEPSEEK_V3_ROUTING,
+    LAYER_LIMIT,
+    ROUNDING_LIMIT,
+    Experts,
+    by_expert,
+    exact_route,
+    random_mxfp4,
+)
+
+RANKS, TOP_K = 8, 8
+LATENT, ROPE, VALUE, PAGE = 512, 64, 128, 64
+SOFTMAX_SCALE = 1 / math.sqrt(192)
+ROUTER_LIMIT = 1e-4  # an fp32 GEMM, and then the scores
+TIE = 1e-4  # scores closer than the GEMM's error may be chosen either way
+_BYTES_BESIDE_EXPERTS = 6 << 30  # the cache, the projections and the float64 references
+
+
+@dataclass(frozen=True)
+class Sizes:
+    hidden: int = 7168
+    experts: int = 256
+    inner: int = 2048
+    heads: int = 128
+    requests_per_rank: int = 16
+    context: int = 4096  # the longest; lengths are drawn from its upper half
+
+    @classmethod
+    def for_device(cls, device: torch.device) -> "Sizes":
+        if device.type != "cuda":
+            return cls(hidden=512, experts=64, inner=128, heads=16, requests_per_rank=2, context=256)
+        sizes, free = cls(), torch.cuda.mem_get_info(device)[0] - _BYTES_BESIDE_EXPERTS
+        expert_bytes = 2 * 3 * sizes.hidden * sizes.inner * 17 // 32  # packed, and plain for the reference
+        while sizes.experts > 2 * RANKS and sizes.experts * expert_bytes > free:
+            sizes = replace(sizes, experts=sizes.experts // 2)
+        return sizes
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    op: str  # whose backend it takes
+    run: Callable[[str], None]  # given the backend
+    error: Callable[[], float]  # of its last run, against the reference on the same inputs
+    limit: float
+
+
+class Attention:
+    """From the absorbed queries to the hidden states, for the requests of all ranks at once."""
+
+    def __init__(self, sizes: Sizes, steps: int, device: torch.device) -> None:
+        requests, pages = RANKS * sizes.requests_per_rank, (sizes.context + steps) // PAGE + 1
+        self.cache = torch.randn(requests * pages, PAGE, LATENT + ROPE, dtype=torch.bfloat16, device=device)
+        self.block_table = torch.randperm(requests * pages, dtype=torch.int32, device=device).view(-1, pages)
+        self.lengths = torch.randint(sizes.context // 2, sizes.context, (requests,), device=device).int()
+        self.slots = torch.empty_like(self.lengths)
+        self.queries = self.cache.new_empty(requests, sizes.heads, LATENT + ROPE)
+        self.new_rows = self.cache.new_empty(requests, LATENT + ROPE)
+        self.value_weight = random_mxfp4((sizes.heads, VALUE, LATENT), device)
+        self.output_weight = random_mxfp4((sizes.hidden, sizes.heads * VALUE), device)
+        self.packed = pack_weight(self.value_weight), pack_weight(self.output_weight)
+        self.rows_per_head = torch.full((sizes.heads,), requests, dtype=torch.int32, device=device)
+        self.values = self.cache.new_empty(requests, sizes.heads, VALUE)
+
+    def next_token(self) -> None:
+        """Changes every input in place, where a captured graph will find it."""
+        pages = self.block_table.gather(1, (self.lengths // PAGE).long().unsqueeze(1)).squeeze(1)
+        self.slots.copy_(pages * PAGE + self.lengths % PAGE)
+        self.lengths += 1
+        self.queries.normal_()
+        self.new_rows.normal_()
+
+    def append(self, backend: str) -> None:
+        mla_append(
+            self.cache, self.new_rows[:, :LATENT], self.new_rows[:, LATENT:], self.slots, backend=backend
+        )
+
+    def append_error(self) -> float:
+        return worst_row_error(self.cache.flatten(0, 1)[self.slots], self.new_rows)
+
+    def decode(self, backend: str) -> None:
+        self.attended = self._attend(self.queries, backend)
+
+    def decode_error(self) -> float:
+        return worst_row_error(self.attended, self._attend(self.queries.float(), "torch"))
+
+    def project(self, backend: str) -> None:
+        by_head, out = self.attended.transpose(0, 1), self.values.transpose(0, 1)
+        grouped_gemm(by_head, self.packed[0], counts=self.rows_per_head, out=out, backend=backend)
+        self.projected = gemm(self.values.flatten(1), self.packed[1], backend=backend)
+        self.hidden = torch.nn.functional.rms_norm(self.projected, self.projected.shape[1:], eps=1e-6)
+
+    def project_error(self) -> float:
+        values = torch.einsum(
+            "thl,hvl->thv", self.attended.double(), self.value_weight.dequantize(torch.float64)
+        )
+        projected = self.values.flatten(1).double() @ self.output_weight.dequantize(torch.float64).T
+        return max(worst_row_error(self.values, values), worst_row_error(self.projected, projected))
+
+    def _attend(self, queries: torch.Tensor, backend: str) -> torch.Tensor:
+        tables = self.block_table, self.lengths
+        return mla_decode(queries, self.cache, *tables, softmax_scale=SOFTMAX_SCALE, backend=backend)[0]
+
+
+class DecodeLayer:
+    """All the ranks on one stream: each half of a leg runs on every rank before the next half begins."""
+
+    def __init__(self, sizes: Sizes, steps: int, device: torch.device, backend: str | None) -> None:
+        self.sizes = sizes
+        config = EPConfig(
+            hidden=sizes.hidden,
+            num_experts=sizes.experts,
+            top_k=TOP_K,
+            max_tokens=sizes.requests_per_rank,
+            backend=backend,
+        )
+        self.ranks = ExpertParallel.local(config, RANKS, device)
+        self.attention = Attention(sizes, steps, device)
+        self.router_weight = random_mxfp4((sizes.experts, sizes.hidden), device)
+        self.packed_router = pack_weight(self.router_weight)
+        self.router_bias = 0.02 * torch.randn(sizes.experts, device=device)
+        self.experts = [
+            Experts.random(sizes.experts // RANKS, sizes.hidden, sizes.inner, device) for _ in self.ranks
+        ]
+        self.layers = [experts.layer(ep=ep) for experts, ep in zip(self.experts, self.ranks, strict=True)]
+
+    def stages(self) -> list[Stage]:
+        attention = self.attention
+        return [
+            Stage("cache append", "mla", attention.append, attention.append_error, 0),
+            Stage("MLA decode", "mla", attention.decode, attention.decode_error, ROUNDING_LIMIT),
+            Stage("output projection", "gemm", attention.project, attention.project_error, ROUNDING_LIMIT),
+            Stage("router", "moe", self.choose_experts, self.router_error, ROUTER_LIMIT),
+            Stage("dispatch", "ep", self.dispatch, self.dispatch_error, 0),
+            Stage("MXFP4 experts", "gemm", self.run_experts, self.experts_error, LAYER_LIMIT),
+            Stage("combine", "ep", self.combine, self.combine_error, ROUNDING_LIMIT),
+        ]
+
+    def choose_experts(self, backend: str) -> None:
+        logits = gemm(self.attention.hidden, self.packed_router, out_dtype=torch.float32, backend=backend)
+        self.ids, self.weights = route(
+            logits, TOP_K, bias=self.router_bias, backend=backend, **DEEPSEEK_V3_ROUTING
+        )
+
+    def router_error(self) -> float:
+        logits = self.attention.hidden.double() @ self.router_weight.dequantize(torch.float64).T
+        chosen = by_expert(self.ids, self.weights, self.sizes.experts)
+        bias = self.router_bias + TIE * (chosen > 0)
+        return worst_row_error(chosen, exact_route(logits, TOP_K, bias=bias, **DEEPSEEK_V3_ROUTING))
+
+    def dispatch(self, backend: str) -> None:
+        shares = (part.chunk(RANKS) for part in (self.attention.hidden, self.ids, self.weights))
+        handles = [ep.dispatch_send(*own) for ep, *own in zip(self.ranks, *shares, strict=True)]
+        self.received = [ep.dispatch_recv(handle) for ep, handle in zip(self.ranks, handles, strict=True)]
+
+    def dispatch_error(self) -> float:
+        errors = []
+        for rank, got in enumerate(self.received):
+            tokens = self._tokens_for(rank)
+            assert isinstance(got.tokens, torch.Tensor)
+            errors.append(0 if got.count.item() == len(tokens) else math.inf)
+            for came, sent in (
+                (got.tokens, self.attention.hidden),
+                (got.topk_ids, self.ids),
+                (got.topk_weights, self.weights),
+            ):
+                errors.append(worst_row_error(came[: len(tokens)], sent[tokens]))
+        return max(errors)
+
+    def run_experts(self, backend: str) -> None:
+        self.partial_sums = []
+        for layer, got in zip(self.layers, self.received, strict=True):
+            layer.backend = backend
+            self.partial_sums.append(layer.run_experts(got))
+
+    def experts_error(self) -> float:
+        """Also adds up the ranks' rows for `combine_error`, while they are still there to read."""
+        errors = []
+        self.expected_sum = torch.zeros_like(self.attention.hidden, dtype=torch.float64)
+        for rank, (experts, rows) in enumerate(zip(self.experts, self.partial_sums, strict=True)):
+            tokens = self._tokens_for(rank)
+            local_ids = self.ids[tokens] - rank * experts.down.shape[0]
+            expected = experts.exact(self.attention.hidden[tokens], local_ids, self.weights[tokens])
+            errors.append(worst_row_error(rows[: len(tokens)], expected))
+            self.expected_sum[tokens] += rows[: len(tokens)]
+        return max(errors)
+
+    def combine(self, backend: str) -> None:
+        for ep, rows, got in zip(self.ranks, self.partial_sums, self.received, strict=True):
+            ep.combine_send(rows, got.handle)
+        self.outputs = [
+            ep.combine_recv(got.handle) for ep, got in zip(self.ranks, self.received, strict=True)
+        ]
+
+    def combine_error(self) -> float:
+        for ep in self.ranks:
+            ep.check()
+        return worst_row_error(torch.cat(self.outputs), self.expected_sum)
+
+    def _tokens_for(self, rank: int) -> torch.Tensor:
+        return (self.ids // (self.sizes.experts // RANKS) == rank).any(dim=1).nonzero().squeeze(1)
