@@ -1,0 +1,81 @@
+"""`moeyard generate`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from moeyard.cli.output import DeviceOption, JsonOption, errors, print_json
+from moeyard.cli.progress import progress_bar
+
+
+def generate(
+    model: Annotated[str, typer.Argument(help="A Hugging Face id or a folder.")],
+    prompt: Annotated[str, typer.Option(help="The text to answer.")],
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to add.")] = 128,
+    experts: Annotated[
+        str | None,
+        typer.Option(
+            help="mxfp4 or mxfp8. By default MX experts stay as stored, and 16-bit ones become mxfp4."
+        ),
+    ] = None,
+    kv_cache: Annotated[str | None, typer.Option(help="fp8 halves the cache of a model with MLA.")] = None,
+    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Seeds the sampling.")] = 0,
+    chat: Annotated[bool, typer.Option(help="Put the prompt in the model's chat template.")] = True,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Let the tokenizer run the checkpoint's own code.")
+    ] = False,
+    device: DeviceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Answer a prompt with a Hugging Face MoE model. Under torchrun the ranks share its experts."""
+    import torch
+
+    from moeyard.checkpoints.experts import stored_layers
+    from moeyard.checkpoints.families import language_config
+    from moeyard.checkpoints.hub import open_checkpoint
+
+    try:
+        from moeyard.integrations.transformers import generating, load
+    except ModuleNotFoundError as error:
+        raise RuntimeError(str(error)) from error
+
+    with generating.launched_ranks(device) as (group, where):
+        speaks = group is None or group.rank() == 0
+        checkpoint = open_checkpoint(model)
+        tokenizer = generating.load_tokenizer(checkpoint.folder, trust_remote_code=trust_remote_code)
+        most_tokens = language_config(checkpoint.config).get("max_position_embeddings")
+        prompt_ids = generating.encode_prompt(tokenizer, prompt, chat=chat, most_tokens=most_tokens)
+        stored = next(iter(stored_layers(checkpoint).values())).stored_format()
+        if experts is None and stored == "float":
+            experts = "mxfp4"
+        with progress_bar("Loading layers", shown=speaks) as report:
+            loaded = load(
+                checkpoint, experts=experts, group=group, kv_cache=kv_cache, device=where, progress=report
+            )
+        torch.manual_seed(seed)
+        completion = generating.complete(
+            loaded,
+            tokenizer,
+            prompt_ids,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            sharded=group is not None,
+            on_text=lambda text: print(text, end="", flush=True) if speaks and not as_json else None,
+        )
+        ranks = 1 if group is None else group.size()
+    if speaks and as_json:
+        print_json(asdict(completion) | {"experts": experts or stored, "device": str(where), "ranks": ranks})
+    elif speaks:
+        print(flush=True)
+        rate = (
+            ""
+            if completion.tokens_per_second is None
+            else f", then {completion.tokens_per_second:.1f} a second"
+        )
+        errors.print(
+            f"{completion.new_tokens} tokens: the first after {completion.first_token_seconds:.1f} s{rate} "
+            f"({experts or stored} experts on {ranks} x {where.type})",
+            soft_wrap=True,
+        )

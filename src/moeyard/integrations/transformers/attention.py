@@ -1,0 +1,118 @@
+"""Decode steps of transformers' MLA modules through `mla_decode`. Prefill stays with transformers."""
+
+import inspect
+import sys
+import warnings
+from typing import Any
+
+import torch
+from transformers.cache_utils import DynamicLayer
+
+from moeyard.integrations.transformers.latent_cache import PAGE, PagedLatentLayer
+from moeyard.mla.api import mla_decode
+
+KV_CACHES = (None, "fp8")
+
+
+class PagedAttention:
+    """Takes the place of an attention module's `forward`, and leaves its weights where they are."""
+
+    def __init__(self, module: Any, kv_cache: str | None) -> None:
+        self.module, self.kv_cache = module, kv_cache
+        # The order and the names of the arguments differ between families and releases.
+        self.argument_names = list(inspect.signature(type(module).forward).parameters)[1:]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(self.argument_names, args, strict=False)) | kwargs
+        hidden, mask = given["hidden_states"], given.get("attention_mask")
+        cache = given.get("cache", given.get("past_key_values"))
+        if cache is not None:
+            if reason := self._why_unserved(cache, mask, kwargs):
+                warnings.warn(f"attention stays with transformers: {reason}", RuntimeWarning, stacklevel=1)
+            else:
+                layer = self._paged_layer(cache, hidden.dtype)
+                if hidden.shape[1] == 1:
+                    return self._decode(hidden, given["position_embeddings"], mask, layer), None
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    def _why_unserved(self, cache: Any, mask: Any, options: dict[str, Any]) -> str | None:
+        layers, index = getattr(cache, "layers", None), self.module.layer_idx
+        if layers is None or getattr(cache, "offloading", False):
+            return "the cache is offloaded, or not made of layers"
+        kind = type(layers[index]) if index < len(layers) else cache.layer_class_to_replicate
+        if kind not in (DynamicLayer, PagedLatentLayer):
+            return f"the cache has a {getattr(kind, '__name__', kind)}, and only a dynamic one can be paged"
+        if options.get("output_attentions", self.module.config.output_attentions):
+            return "output_attentions needs weights that mla_decode never forms"
+        if mask is not None and not (
+            isinstance(mask, torch.Tensor) and (mask.dim() == 2 or mask.shape[1] == 1)
+        ):
+            return "the mask is not one tensor for all heads"
+        return None
+
+    def _paged_layer(self, cache: Any, dtype: torch.dtype) -> PagedLatentLayer:
+        index = self.module.layer_idx
+        while len(cache.layers) <= index:
+            cache.layers.append(DynamicLayer())
+        if not isinstance(cache.layers[index], PagedLatentLayer):
+            row_dtype = torch.float8_e4m3fn if self.kv_cache == "fp8" else dtype
+            cache.layers[index] = PagedLatentLayer(cache.layers[index], row_dtype)
+        return cache.layers[index]
+
+    @torch.no_grad()
+    def _decode(
+        self,
+        hidden: torch.Tensor,
+        position_embeddings: Any,
+        mask: torch.Tensor | None,
+        layer: PagedLatentLayer,
+    ) -> torch.Tensor:
+        module, batch = self.module, len(hidden)
+        if module.q_lora_rank is None:
+            q = module.q_proj(hidden)
+        else:
+            q = module.q_b_proj(module.q_a_layernorm(module.q_a_proj(hidden)))
+        q_plain, q_rope = q.view(batch, module.num_heads, 1, -1).tensor_split(
+            [module.qk_nope_head_dim], dim=-1
+        )
+        latent, rope = (
+            module.kv_a_proj_with_mqa(hidden).unsqueeze(1).tensor_split([module.kv_lora_rank], dim=-1)
+        )
+        q_rope, rope = self._rotated(q_rope, rope, position_embeddings)
+        layer.append(module.kv_a_layernorm(latent), rope)
+
+        # Keys and values are linear in the latent, so their matrices move to the query and the output.
+        by_head = module.kv_b_proj.weight.view(module.num_heads, -1, module.kv_lora_rank)
+        to_keys, to_values = by_head.tensor_split([module.qk_nope_head_dim], dim=1)
+        q_latent = torch.einsum("bhd,hdl->bhl", q_plain.squeeze(2), to_keys)
+        attended, _ = mla_decode(
+            torch.cat((q_latent, q_rope.squeeze(2).to(q_latent.dtype)), dim=-1),
+            *_visible_pages(layer, mask),
+            softmax_scale=module.scaling,
+            latent_dim=module.kv_lora_rank,
+            expected_context=layer.get_seq_length(),
+        )
+        return module.o_proj(torch.einsum("bhl,hvl->bhv", attended, to_values).reshape(batch, 1, -1))
+
+    def _rotated(self, q: torch.Tensor, k: torch.Tensor, position_embeddings: Any) -> Any:
+        modeling = sys.modules[type(self.module).__module__]
+        if isinstance(position_embeddings, torch.Tensor):  # deepseek_v2 has complex factors
+            return modeling.apply_rotary_emb(q, k, position_embeddings.to(q.device))
+        if self.module.config.rope_interleave:
+            return modeling.apply_rotary_pos_emb_interleave(q, k, *position_embeddings)
+        return modeling.apply_rotary_pos_emb(q, k, *position_embeddings)
+
+
+def _visible_pages(
+    layer: PagedLatentLayer, mask: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The cache, block table and lengths. Under a mask each token is a page, so padding may lie anywhere."""
+    (batch, capacity, _), device, length = layer.rows.shape, layer.rows.device, layer.get_seq_length()
+    if mask is None:
+        table = torch.arange(batch * capacity // PAGE, device=device).view(batch, -1)
+        return layer.pages(PAGE), table, torch.full((batch,), length, device=device)
+    if mask.dim() == 4:
+        mask = mask[:, 0, -1] == 0 if mask.is_floating_point() else mask[:, 0, -1]
+    visible = mask[:, :length].bool().expand(batch, length)
+    firsts = torch.arange(0, batch * capacity, capacity, device=device).unsqueeze(1)
+    return layer.pages(1), firsts + visible.argsort(dim=1, descending=True, stable=True), visible.sum(dim=1)

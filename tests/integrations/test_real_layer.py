@@ -1,0 +1,67 @@
+"""One real layer over 8 ranks, against transformers' own experts module."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import GraniteMoeConfig
+from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeExperts
+
+import moeyard as my
+from moeyard.testing.accuracy import worst_row_error
+from moeyard.testing.moe import Experts
+
+CAPTURE = Path(__file__).parents[2] / "build/real_layer.safetensors"
+RANKS = 8
+
+pytestmark = pytest.mark.skipif(not CAPTURE.exists(), reason="run scripts/capture_layer.py first")
+
+
+def transformers_output(experts, x, ids, weights):
+    count, hidden, inner = experts.down.shape
+    config = GraniteMoeConfig(
+        hidden_size=hidden, intermediate_size=inner, num_local_experts=count, experts_implementation="eager"
+    )
+    module = GraniteMoeExperts(config).requires_grad_(False)
+    module.gate_up_proj.data, module.down_proj.data = experts.gate_up.dequantize(), experts.down.dequantize()
+    return module(x.float(), ids, weights.float())
+
+
+@pytest.mark.parametrize("layout", ["tokens", "sorted"])
+@pytest.mark.parametrize("backend", ["torch", pytest.param("native", marks=pytest.mark.hopper)])
+def test_dispatch_experts_and_combine(device, backend, layout):
+    saved = load_file(CAPTURE, device=str(device))
+    experts = Experts(
+        *(
+            my.QuantizedTensor(saved[f"{name}.data"], saved[f"{name}.scales"], "mxfp4")
+            for name in ("gate_up", "down")
+        )
+    )
+    inputs = x, ids, _ = saved["x"], saved["topk_ids"], saved["topk_weights"]
+    count, share = experts.down.shape[0], experts.down.shape[0] // RANKS
+    config = my.EPConfig(
+        hidden=x.shape[1],
+        num_experts=count,
+        top_k=ids.shape[1],
+        max_tokens=len(x),
+        layout=layout,
+        backend=backend,
+    )
+    ranks = my.ExpertParallel.local(config, RANKS, device)
+
+    shares = (part.tensor_split(RANKS) for part in inputs)
+    handles = [ep.dispatch_send(*own) for ep, *own in zip(ranks, *shares, strict=True)]
+    for ep, handle in zip(ranks, handles, strict=True):
+        layer = experts.layer(slice(ep.rank * share, (ep.rank + 1) * share), ep=ep, backend=backend)
+        ep.combine_send(layer.run_experts(ep.dispatch_recv(handle)), handle)
+    out = torch.cat([ep.combine_recv(handle) for ep, handle in zip(ranks, handles, strict=True)])
+    for ep in ranks:
+        ep.check()
+
+    expected = transformers_output(experts, *inputs)
+    error, worst = ((out - expected).norm() / expected.norm()).item(), worst_row_error(out, expected)
+    print(f"{backend}, {layout}: relative L2 error {error:.1e}, and {worst:.1e} in the worst row")
+    assert error < 1e-2
+    # One huge value makes up most of the first token's row, so its five roundings do not average out.
+    assert worst < 5 * 2**-8
