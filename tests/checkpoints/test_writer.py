@@ -1,0 +1,106 @@
+import json
+import resource
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import moeyard as my
+from moeyard.checkpoints import writer
+from moeyard.checkpoints.atomic import whole_folder
+from moeyard.checkpoints.hub import open_checkpoint
+
+
+def write(source, target, format="mxfp4"):
+    return writer.write_quantized(open_checkpoint(source), target, format, torch.device("cpu"))
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
+def test_compressed_tensors_reads_the_same_values(tensors, save, tmp_path, format, monkeypatch):
+    library = pytest.importorskip("compressed_tensors")
+    monkeypatch.setattr(writer, "SHARD_BYTES", 8000)
+    out = tmp_path / "out"
+    write(save(tensors), out, format)
+    config = library.QuantizationConfig(
+        **json.loads((out / "config.json").read_text())["quantization_config"]
+    )
+    (scheme,) = config.config_groups.values()
+    compressor = library.BaseCompressor.get_value_from_registry(config.format)
+    shards = [load_file(path) for path in out.glob("*.safetensors")]
+    written = {name: tensor for shard in shards for name, tensor in shard.items()}
+    assert len(shards) > 1
+    assert torch.equal(written["model.norm.weight"], tensors.pop("model.norm.weight"))
+    for name, original in tensors.items():
+        stem = name.removesuffix("weight")
+        assert library.utils.match_name(stem[:-1], scheme.targets[0])
+        parts = {key.removeprefix(stem): part for key, part in written.items() if key.startswith(stem)}
+        values = compressor.decompress(parts, scheme)["weight"]
+        assert torch.equal(values.float(), my.quantize(original, format).dequantize())
+
+
+def test_reports_each_layers_error_and_brings_the_tokenizer(tensors, save, tmp_path):
+    reports = write(save(tensors), tmp_path / "new" / "out")
+    for layer, report in enumerate(reports):
+        values = torch.cat(
+            [part.flatten() for name, part in tensors.items() if f"layers.{layer}." in name]
+        ).float()
+        expected = (my.quantize(values, "mxfp4").dequantize() - values).norm() / values.norm()
+        assert (report.layer, report.experts, report.error) == (
+            layer,
+            3,
+            pytest.approx(expected.item(), rel=1e-4),
+        )
+    assert len(reports) == 2 and (tmp_path / "new/out/tokenizer.json").exists()
+
+
+def test_a_full_disk_leaves_nothing(tensors, save, tmp_path):
+    source = save(tensors)
+    before, limits = contents(source), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"out was not written: .*too large"):
+            write(source, tmp_path / "out")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(tmp_path.iterdir()) == [source] and contents(source) == before
+
+
+def test_a_kill_leaves_no_output_and_the_next_run_tidies_up(tensors, save, tmp_path):
+    source, out = save(tensors), tmp_path / "out"
+    killed_in_the_second_layer = """
+import os, pathlib, signal, sys, torch
+from moeyard.checkpoints import hub, writer
+writer.SHARD_BYTES = 1000
+def progress(done, total):
+    if done: os.kill(os.getpid(), signal.SIGKILL)
+source, out = map(pathlib.Path, sys.argv[1:])
+writer.write_quantized(hub.open_checkpoint(source), out, "mxfp4", torch.device("cpu"), progress)
+"""
+    result = subprocess.run([sys.executable, "-c", killed_in_the_second_layer, source, out])
+    assert result.returncode == -signal.SIGKILL and not out.exists()
+    write(source, out)
+    write(source, tmp_path / "clean")
+    assert contents(out) == contents(tmp_path / "clean")
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_nothing_is_ever_overwritten(tensors, save, tmp_path):
+    source = save(tensors)
+    before = contents(source)
+    for target in (source, source / "inside"):
+        with pytest.raises(ValueError, match="within the input folder"):
+            write(source, target)
+    with pytest.raises(FileExistsError, match="exists already"):
+        write(source, tmp_path)
+    with whole_folder(tmp_path / "out") as partial:
+        (partial / "first").touch()
+        with pytest.raises(FileExistsError, match="being written by another process"):
+            write(source, tmp_path / "out")
+    assert contents(tmp_path / "out") == {"first": b""} and contents(source) == before

@@ -1,0 +1,213 @@
+"""Checkpoints are written by transformers, and then respelled by hand as each publisher has them."""
+
+import codecs
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+import moeyard as my
+from moeyard.checkpoints.hub import open_checkpoint
+from moeyard.checkpoints.writer import write_quantized
+from moeyard.integrations.transformers import load, patch
+from moeyard.integrations.transformers.modules import PackedLinear
+
+IDS = torch.arange(1, 25).view(2, 12)
+OPTIONS = {"device": "cpu", "dtype": torch.float16}
+
+
+def respell(folder, respelled):
+    """`respelled(name, tensor)` gives the tensors that take the place of one."""
+    path = folder / "model.safetensors"
+    tensors = {
+        new: part.clone() for item in load_file(path).items() for new, part in respelled(*item).items()
+    }
+    save_file(tensors, path)
+
+
+def assert_same_model(loaded, expected):
+    assert torch.equal(loaded(IDS).logits, expected(IDS).logits)
+
+
+def from_pretrained(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float16)
+
+
+@pytest.mark.parametrize("original_names", [True, False])
+def test_gives_what_transformers_loads_and_patch_packs(tiny_model, family, tmp_path, original_names):
+    tiny_model(family).save_pretrained(tmp_path, max_shard_size="100KB", save_original_format=original_names)
+    expected = from_pretrained(tmp_path)
+    assert_same_model(load(tmp_path, **OPTIONS), expected)
+    assert_same_model(load(tmp_path, experts="mxfp4", **OPTIONS), patch(expected))
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
+def test_reads_what_quantize_writes(tiny_model, family, tmp_path, format):
+    tiny_model(family).save_pretrained(tmp_path / "in")
+    write_quantized(open_checkpoint(tmp_path / "in"), tmp_path / "out", format, torch.device("cpu"))
+    assert_same_model(
+        load(tmp_path / "out", **OPTIONS), patch(from_pretrained(tmp_path / "in"), experts=format)
+    )
+
+
+def test_gpt_oss_blocks_as_transformers_decodes_them(tiny_model, tmp_path):
+    model = tiny_model("gpt_oss")
+    model.save_pretrained(tmp_path)
+    published = {}
+
+    def as_blocks(name, tensor):
+        if not name.endswith(("gate_up_proj", "down_proj")):
+            return {name: tensor}
+        experts, columns, rows = tensor.shape
+        blocks = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(120, 124, blocks.shape[:-1], dtype=torch.uint8)
+        model.get_parameter(name).copy_(convert_moe_packed_tensors(blocks, scales))
+        published[name] = blocks.flatten(2), scales
+        return {f"{name}_blocks": blocks, f"{name}_scales": scales}
+
+    respell(tmp_path, as_blocks)
+    loaded = load(tmp_path, **OPTIONS)
+    experts, state = loaded.model.layers[1].mlp.experts, loaded.state_dict()
+    for part, stored in zip(
+        ("data", "scales"), published["model.layers.1.mlp.experts.gate_up_proj"], strict=True
+    ):
+        expected = torch.cat((stored[:, ::2], stored[:, 1::2]), dim=1)
+        assert torch.equal(state[f"model.layers.1.mlp.experts.moe.gate_up.{part}"], expected)
+    inputs = torch.randn(5, 64).half() * 4, torch.tensor([[0, 3]] * 5), torch.rand(5, 2).half()
+    actual, expected = experts(*inputs).float(), model.model.layers[1].mlp.experts(*inputs).float()
+    assert (actual - expected).norm() / expected.norm() < 5e-3
+
+
+def deepseek_v4(stem, q):
+    for old, new in (
+        ("model.", ""),
+        ("mlp", "ffn"),
+        ("gate_proj", "w1"),
+        ("up_proj", "w3"),
+        ("down_proj", "w2"),
+    ):
+        stem = stem.replace(old, new)
+    return {f"{stem}.weight": q.data.view(torch.int8), f"{stem}.scale": q.scales.view(torch.float8_e8m0fnu)}
+
+
+SPELLINGS = {
+    "compressed-tensors": lambda stem, q: {f"{stem}.weight_packed": q.data, f"{stem}.weight_scale": q.scales},
+    "quark": lambda stem, q: {f"{stem}.weight": q.data, f"{stem}.weight_scale": q.scales},
+    "deepseek-v4": deepseek_v4,
+}
+
+
+def quantizing(pattern, spelling):
+    def respelled(name, tensor):
+        if not re.search(pattern, name):
+            return {name: tensor}
+        return SPELLINGS[spelling](name.removesuffix(".weight"), my.quantize(tensor, "mxfp4", rule="ceil"))
+
+    return respelled
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_published_mxfp4_arrives_bit_for_bit(tiny_model, tmp_path, spelling):
+    model = tiny_model("deepseek_v3")
+    model.save_pretrained(tmp_path)
+    respell(tmp_path, quantizing(r"\.experts\.", spelling))
+    state = load(tmp_path, **OPTIONS).state_dict()
+    for name in ("gate_up", "down"):
+        # Quantizing again would choose other scales, since these came from another rule.
+        stored = my.quantize(getattr(model.model.layers[1].mlp.experts, f"{name}_proj"), "mxfp4", rule="ceil")
+        assert torch.equal(state[f"model.layers.1.mlp.experts.moe.{name}.data"], stored.data)
+        assert torch.equal(state[f"model.layers.1.mlp.experts.moe.{name}.scales"], stored.scales)
+
+
+def test_quantized_linear_layers_stay_packed(tiny_model, tmp_path):
+    model = tiny_model("deepseek_v3", attention_bias=True)
+    model.save_pretrained(tmp_path)
+    pattern = r"proj(_with_mqa)?\.weight$"
+    respell(tmp_path, quantizing(pattern, "compressed-tensors"))
+    for name, weight in model.named_parameters():
+        if re.search(pattern, name) or name.endswith("proj"):
+            weight.copy_(my.quantize(weight, "mxfp4", rule="ceil").dequantize())
+    loaded = load(tmp_path, **OPTIONS)
+    assert isinstance(loaded.model.layers[0].self_attn.o_proj, PackedLinear)
+    assert torch.equal(loaded.generate(IDS, max_new_tokens=4), model.generate(IDS, max_new_tokens=4))
+
+
+def test_block_fp8_is_converted_only_on_request(tiny_model, tmp_path):
+    tiny_model("qwen3_moe", moe_intermediate_size=160).save_pretrained(tmp_path)
+    values = {}
+
+    def as_block_fp8(name, tensor):
+        if not name.endswith("proj.weight"):
+            return {name: tensor}
+        data = (100 * torch.randn(tensor.shape)).clamp(-448, 448).to(torch.float8_e4m3fn)
+        scales = torch.rand([-(-size // 128) for size in tensor.shape]) / 100
+        values[name] = data.float() * torch.kron(scales, torch.ones(128, 128))[: len(data), : data.shape[1]]
+        return {name: data, f"{name}_scale_inv": scales}
+
+    respell(tmp_path, as_block_fp8)
+    with pytest.raises(ValueError, match="converted only on request"):
+        load(tmp_path, **OPTIONS)
+    with pytest.warns(UserWarning, match=r"converted to mxfp8, with a relative L2 error of [23]\.\d+%"):
+        layer = load(tmp_path, experts="mxfp8", **OPTIONS).model.layers[0]
+    expected = my.quantize(values["model.layers.0.mlp.experts.2.down_proj.weight"], "mxfp8").dequantize()
+    assert torch.equal(layer.mlp.experts.moe.down.packed.unpack().dequantize()[2], expected)
+    assert torch.equal(layer.self_attn.q_proj.weight, values["model.layers.0.self_attn.q_proj.weight"].half())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_configs_as_windows_saves_them(tiny_model, tmp_path, encoding):
+    model = tiny_model("mixtral")
+    model.generation_config.max_new_tokens = 7
+    model.save_pretrained(tmp_path, max_shard_size="100KB")
+    for path in tmp_path.glob("*.json"):
+        path.write_bytes(codecs.encode(path.read_text().replace("\n", "\r\n"), encoding))
+    loaded = load(tmp_path, experts="mxfp4", **OPTIONS)
+    assert loaded.generation_config.max_new_tokens == 7
+    assert_same_model(loaded, patch(model))
+
+
+def test_a_language_model_inside_a_larger_config(tiny_model, tmp_path):
+    model = tiny_model("qwen3_moe")
+    model.save_pretrained(tmp_path)
+    inner = json.loads((tmp_path / "config.json").read_text())
+    inner["quantization_config"] = {"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "wrapper", "text_config": inner}))
+    respell(tmp_path, lambda name, tensor: {f"language_model.{name}": tensor})
+    assert_same_model(load(tmp_path, experts="mxfp4", **OPTIONS), patch(model))
+
+
+@pytest.mark.parametrize(
+    ("dropped", "settings", "message"),
+    [
+        ("model.norm.weight", {}, "model.safetensors: the tensor 'model.norm.weight' is missing"),
+        (r"experts\.3\.", {}, "layer 0 has 3 experts, but config.json says 4"),
+        (r"experts\.1\.w3", {}, r"experts\.1\.w3\.weight' is missing"),
+        ("^$", {"intermediate_size": 32}, r"are \[64, 96\], but config.json says \[64, 32\]"),
+        ("^$", {"vocab_size": 50}, r"holds shape \[97, 64\], but config.json needs \[50, 64\]"),
+        ("^$", {"hidden_size": "wide"}, "config.json: transformers refuses it"),
+    ],
+)
+def test_weights_that_do_not_fit_the_config(tiny_model, tmp_path, dropped, settings, message):
+    tiny_model("mixtral").save_pretrained(tmp_path)
+    respell(tmp_path, lambda name, tensor: {} if re.search(dropped, name) else {name: tensor})
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    with pytest.raises(ValueError, match=message) as raised:
+        load(tmp_path, experts="mxfp4", **OPTIONS)
+    assert "\n" not in str(raised.value)
+
+
+def test_two_ranks_with_unequal_batches(tiny_model, tmp_path, sharded_logits):
+    tiny_model("granitemoe", torch.bfloat16).save_pretrained(tmp_path / "model")
+    batches = [torch.randint(97, (2, 150)), torch.randint(97, (1, 1))]  # the first needs two dispatches
+    whole = load(tmp_path / "model", experts="mxfp4", device="cpu")
+    all_experts = whole.state_dict()["model.layers.0.block_sparse_moe.experts.moe.down.data"]
+    results = sharded_logits(tmp_path / "model", batches)
+    for ids, (logits, held), own in zip(batches, results, all_experts.chunk(2), strict=True):
+        expected = whole(ids).logits.float()
+        assert (logits - expected).norm() / expected.norm() < 5e-3
+        assert torch.equal(held, own)
