@@ -43,6 +43,8 @@ def launched_ranks(device: str | None) -> Iterator[tuple[dist.ProcessGroup | Non
     dist.init_process_group("nccl" if where.type == "cuda" else "gloo")
     try:
         yield (dist.group.WORLD if dist.get_world_size() > 1 else None), where
+        # No rank leaves while a peer reads its memory, or while gloo's threads still hold its tensors.
+        dist.barrier()
     finally:
         dist.destroy_process_group()
 
