@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from moeyard.matmul.space import HALF_FORMATS, Config, Problem, row_bytes
 from moeyard.matmul.triton.hardware import hardware_of
+from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.device import DeviceInfo
 
 SPLITS = (1, 2, 4, 8)
