@@ -188,6 +188,7 @@ def test_a_language_model_inside_a_larger_config(tiny_model, tmp_path):
         (r"experts\.1\.w3", {}, r"experts\.1\.w3\.weight' is missing"),
         ("^$", {"intermediate_size": 32}, r"are \[64, 96\], but config.json says \[64, 32\]"),
         ("^$", {"vocab_size": 50}, r"holds shape \[97, 64\], but config.json needs \[50, 64\]"),
+        ("^$", {"hidden_act": "SILU"}, "does not know the hidden_act 'SILU'"),
         ("^$", {"hidden_size": "wide"}, "config.json: transformers refuses it"),
     ],
 )

@@ -182,6 +182,11 @@ def deinterleaved(rows: torch.Tensor, axis: int) -> torch.Tensor:
     return rows.unflatten(axis, (-1, 2)).transpose(axis, axis + 1).flatten(axis, axis + 1)
 
 
+def interleaved(stack: torch.Tensor) -> torch.Tensor:
+    """Undoes `deinterleaved` for a stack of experts."""
+    return torch.stack(stack.chunk(2, dim=1), dim=2).flatten(1, 2)
+
+
 def rearranged(parts: Sequence[Weight], arrange: Callable[[list[torch.Tensor]], torch.Tensor]) -> Weight:
     """Moves whole rows about. A quantized row's scales go with it."""
     quantized = [part for part in parts if isinstance(part, QuantizedTensor)]

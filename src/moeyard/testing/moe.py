@@ -19,8 +19,7 @@ from moeyard.testing.accuracy import Check, worst_row_error
 ROUTE_LIMIT = 1e-5
 ROUNDING_LIMIT = 5e-3  # one rounding to 16 bits
 LAYER_LIMIT = 1e-2  # four of them: after each GEMM, the activation and the sum
-# The oracle quantizes too, but a value one rounding away can land on the next fp8 code.
-FP8_LAYER_LIMIT = 4e-2
+FP8_LAYER_LIMIT = 2**-4  # half a step of E4M3, to which the activation is rounded and the oracle's is not
 
 DEEPSEEK_V3_ROUTING: dict[str, Any] = {"scoring": "sigmoid", "groups": 8, "top_groups": 4, "scale": 2.5}
 
@@ -118,13 +117,13 @@ class Experts:
     def exact(
         self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, format: str | None = None
     ) -> torch.Tensor:
-        """The layer in float64, an expert at a time. Ids of no expert here add nothing."""
+        """The layer in float64, on `x` quantized to `format`. Ids of no expert here add nothing."""
+        if format is not None:
+            x = encode(x, format).dequantize(torch.float64)
 
         def product(
             a: torch.Tensor, w: QuantizedTensor, bias: torch.Tensor | None, expert: int
         ) -> torch.Tensor:
-            if format is not None:
-                a = encode(a.to(x.dtype), format).dequantize(torch.float64)
             y = a.double() @ part_of(w, expert).dequantize(torch.float64).T
             return y if bias is None else y + bias[expert]
 

@@ -15,6 +15,7 @@ from moeyard.checkpoints.experts import (
     WEIGHT_FORMATS,
     ExpertWeights,
     StoredLayer,
+    interleaved,
     other_names,
     read_other,
     stored_layers,
@@ -88,7 +89,11 @@ def _empty_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     except CheckpointError:
         raise
     except Exception as error:  # a bad value may fail anywhere in transformers
-        raise CheckpointError(path, f"transformers refuses it: {' '.join(str(error).split())}") from error
+        cause = " ".join(str(error).split())
+        if isinstance(error, KeyError):  # which gives only the name that it looked up
+            keys = [key for key, value in settings.items() if (value,) == error.args]
+            cause = f"it does not know the {keys[0] if keys else 'name'} {cause}"
+        raise CheckpointError(path, f"transformers refuses it: {cause}") from error
     model.config.name_or_path = model.name_or_path = str(checkpoint.folder)
     return model
 
@@ -170,7 +175,7 @@ class _Loader:
         ):
             if isinstance(value, torch.Tensor):
                 if family.interleaved and name.startswith("gate_up"):
-                    value = torch.stack(value.chunk(2, dim=1), dim=2).flatten(1, 2)
+                    value = interleaved(value)
                 value = value.mT if family.transposed and value.dim() == 3 else value
                 setattr(module, name, torch.nn.Parameter(value.to(self.dtype).contiguous()))
 

@@ -1,0 +1,140 @@
+"""Times the MoE layer, from tokens and routing to the summed output, beside its peers."""
+
+import importlib.util
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from moeyard.bench.results import Measurement
+from moeyard.bench.timing import floor_us, time_us
+from moeyard.checkpoints.experts import interleaved
+from moeyard.formats.tensor import QuantizedTensor
+from moeyard.moe import stages
+from moeyard.testing.accuracy import worst_row_error
+from moeyard.testing.moe import FP8_LAYER_LIMIT, LAYER_LIMIT, Experts, part_of, random_routing
+
+GPU_TOKENS, CPU_TOKENS = (1, 32, 256, 4096), (1, 8)
+CHECKED_TOKENS = 4  # a sample, since the float64 oracle widens every expert that it meets
+MOST_TRANSFORMERS_TOKENS = 32
+MOST_GATHERED_BYTES = 4 << 30  # batched_mm copies an expert for each pair, and has lost long before this
+
+Routing = tuple[torch.Tensor, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    experts: int
+    hidden: int
+    inner: int
+    top_k: int
+    activation: str = "swiglu"
+
+    @property
+    def expert_weights(self) -> int:
+        return 3 * self.hidden * self.inner
+
+
+GPU_MODELS = (
+    Model("DeepSeek-V3 shard", 32, 7168, 2048, 8),
+    Model("gpt-oss-20b", 32, 2880, 2880, 4, "gpt_oss"),
+)
+CPU_MODELS = (Model("small", 8, 128, 64, 2), Model("small gpt-oss", 8, 96, 96, 2, "gpt_oss"))
+
+
+def measure(device: torch.device, backend: str | None, quick: bool) -> Iterator[Measurement]:
+    torch.manual_seed(0)
+    on_gpu = device.type == "cuda"
+    for model in GPU_MODELS if on_gpu else CPU_MODELS:
+        experts = Experts.random(model.experts, model.hidden, model.inner, device, model.activation)
+        layer, plain = experts.layer(backend=backend), _transformers_experts(model, experts)
+        for format in (None,) if quick else (None, "fp8_row"):
+            layer.activation_format = format
+            for tokens in (GPU_TOKENS if on_gpu else CPU_TOKENS)[: 2 if quick else None]:
+                x = torch.randn(tokens, model.hidden, dtype=torch.bfloat16, device=device)
+                routings = _cold_routings(model, tokens, device)
+                ours = time_us([partial(layer, x, *routing) for routing in routings], device)
+                sample = torch.randperm(tokens, device=device)[:CHECKED_TOKENS]
+                ids, weights = routings[0]
+                expected = experts.exact(x[sample], ids[sample], weights[sample], format)
+                peers = {}
+                if plain is not None and format is None and tokens <= MOST_TRANSFORMERS_TOKENS:
+                    peers["transformers bf16"] = _transformers_us(model, plain, x, routings)
+                yield Measurement(
+                    group=f"{format or 'bf16'} x mxfp4",
+                    shape=f"{model.name}, {tokens} tokens",
+                    backend=stages.choose(backend, device, model.hidden),
+                    time_us=ours,
+                    floor_us=_floor_us(model, ids, format),
+                    error=worst_row_error(layer(x, ids, weights)[sample], expected),
+                    limit=FP8_LAYER_LIMIT if format else LAYER_LIMIT,
+                    peers_us=peers,
+                )
+
+
+def _cold_routings(model: Model, tokens: int, device: torch.device) -> list[Routing]:
+    """Few tokens touch few experts, so the calls take turns over all of them, and find none in L2."""
+    ids, weights = random_routing(tokens, model.experts, model.top_k, device)
+    if tokens * model.top_k >= model.experts:
+        return [(ids, weights)]
+    order = torch.randperm(model.experts, dtype=torch.int32, device=device)
+    return [(turn.view_as(ids), weights) for turn in order.split(ids.numel()) if len(turn) == ids.numel()]
+
+
+def _floor_us(model: Model, ids: torch.Tensor, format: str | None) -> float:
+    weight_bytes = len(ids.unique()) * model.expert_weights * 17 // 32
+    flops = 2 * ids.numel() * model.expert_weights
+    return floor_us(weight_bytes + 4 * len(ids) * model.hidden, flops, 8 if format else 16)
+
+
+def _transformers_experts(model: Model, experts: Experts) -> Any:
+    """transformers' module on the same values in bf16, or None if it is not installed."""
+    if importlib.util.find_spec("transformers") is None:
+        return None
+    from transformers import GptOssConfig, MixtralConfig
+    from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+    from transformers.models.mixtral.modeling_mixtral import MixtralExperts
+
+    def widened(weight: QuantizedTensor) -> torch.Tensor:
+        return torch.stack(
+            [part_of(weight, index).dequantize(torch.bfloat16) for index in range(model.experts)]
+        )
+
+    sizes = {
+        "hidden_size": model.hidden,
+        "intermediate_size": model.inner,
+        "num_local_experts": model.experts,
+    }
+    state = {"gate_up_proj": widened(experts.gate_up), "down_proj": widened(experts.down)}
+    with torch.device("meta"):
+        is_gpt_oss = model.activation == "gpt_oss"
+        module = (
+            GptOssExperts(GptOssConfig(**sizes)) if is_gpt_oss else MixtralExperts(MixtralConfig(**sizes))
+        )
+    if experts.gate_up_bias is not None and experts.down_bias is not None:
+        state = {
+            "gate_up_proj": interleaved(state["gate_up_proj"]).mT.contiguous(),
+            "down_proj": state["down_proj"].mT.contiguous(),
+            "gate_up_proj_bias": interleaved(experts.gate_up_bias),
+            "down_proj_bias": experts.down_bias,
+        }
+    module.load_state_dict(state, assign=True)
+    return module.requires_grad_(False)
+
+
+def _transformers_us(model: Model, module: Any, x: torch.Tensor, routings: list[Routing]) -> float:
+    """Its fastest implementation, in a CUDA graph as ours is. Only Hopper's grouped_mm can be captured."""
+    candidates = []
+    if not x.is_cuda or torch.cuda.get_device_capability(x.device)[0] in (9, 10):
+        candidates.append("grouped_mm")
+    if not candidates or 2 * routings[0][0].numel() * model.expert_weights <= MOST_GATHERED_BYTES:
+        candidates.append("batched_mm")
+    calls: list[Callable[[], object]] = [partial(module, x, ids.long(), w.to(x.dtype)) for ids, w in routings]
+    times = []
+    for name in candidates:
+        module.config._experts_implementation = name
+        times.append(time_us(calls, x.device))
+    return min(times)
