@@ -11,7 +11,7 @@ from moeyard.integrations.transformers.generating import launched_ranks
 if __name__ == "__main__":
     folder, scratch = map(Path, sys.argv[1:])
     with launched_ranks("cpu") as (group, device):
-        model = load(folder, experts="mxfp4", group=group, device=device)
+        model = load(folder, experts="mxfp4", group=group, device=device, batch_invariant=True)
         logits = model(load_file(scratch / "ids")[str(group.rank())]).logits.float()
         down = next(value for name, value in model.state_dict().items() if name.endswith("down.data"))
         save_file({"logits": logits, "down": down}, scratch / f"rank{group.rank()}")

@@ -51,12 +51,10 @@ def test_perplexity_stays_within_six_percent():
 
 def test_same_logits_on_1_2_and_4_ranks(sharded_logits):
     ids, folder = text_of(24), open_checkpoint(MODEL).folder
-    expected = load(folder, experts="mxfp4", device="cpu")(ids).logits.float()
+    expected = load(folder, experts="mxfp4", device="cpu", batch_invariant=True)(ids).logits.float()
     for world in (2, 4):
         for logits, _ in sharded_logits(folder, [ids] * world):
-            error = ((logits - expected).norm() / expected.norm()).item()
-            print(f"{world} ranks: relative L2 error {error:.1e}")
-            assert error < 1e-2
+            assert torch.equal(logits, expected)
 
 
 def test_quantize_needs_little_memory(tmp_path):

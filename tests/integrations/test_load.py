@@ -205,10 +205,9 @@ def test_weights_that_do_not_fit_the_config(tiny_model, tmp_path, dropped, setti
 def test_two_ranks_with_unequal_batches(tiny_model, tmp_path, sharded_logits):
     tiny_model("granitemoe", torch.bfloat16).save_pretrained(tmp_path / "model")
     batches = [torch.randint(97, (2, 150)), torch.randint(97, (1, 1))]  # the first needs two dispatches
-    whole = load(tmp_path / "model", experts="mxfp4", device="cpu")
+    whole = load(tmp_path / "model", experts="mxfp4", device="cpu", batch_invariant=True)
     all_experts = whole.state_dict()["model.layers.0.block_sparse_moe.experts.moe.down.data"]
     results = sharded_logits(tmp_path / "model", batches)
     for ids, (logits, held), own in zip(batches, results, all_experts.chunk(2), strict=True):
-        expected = whole(ids).logits.float()
-        assert (logits - expected).norm() / expected.norm() < 5e-3
+        assert torch.equal(logits, whole(ids).logits.float())
         assert torch.equal(held, own)

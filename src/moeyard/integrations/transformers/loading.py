@@ -30,6 +30,7 @@ from moeyard.formats.tensor import QuantizedTensor
 from moeyard.integrations.transformers.attention import PagedAttention
 from moeyard.integrations.transformers.modules import PackedExperts, PackedLinear, Sharding
 from moeyard.integrations.transformers.patching import check_options, experts_modules, mla_modules
+from moeyard.moe.layer import MoE
 from moeyard.runtime.checks import HALF_DTYPES, check_choice
 from moeyard.runtime.device import resolve_device
 
@@ -47,6 +48,7 @@ def load(
     kv_cache: str | None = None,
     device: torch.device | str | None = None,
     dtype: torch.dtype = torch.bfloat16,
+    batch_invariant: bool = False,
     progress: Progress = lambda done, total: None,
 ) -> Any:
     """A patched causal language model, from safetensors alone. No code of the checkpoint's is run.
@@ -54,6 +56,7 @@ def load(
     MX weights are packed bit for bit. Other experts are rounded only if `experts` names a format: without
     it 16-bit ones stay with transformers, and block-scaled fp8 is refused. With `group` this rank holds
     only its share of the experts; loading and every forward pass are then collective.
+    `batch_invariant` is passed to each `MoE`, whose rows then do not depend on the other ranks' batches.
     """
     check_choice("dtype", dtype, HALF_DTYPES)
     checkpoint = id_or_folder if isinstance(id_or_folder, Checkpoint) else open_checkpoint(id_or_folder)
@@ -64,6 +67,9 @@ def load(
         loader.fill(group, progress)
     for module in attentions:
         module.forward = PagedAttention(module, kv_cache)
+    for module in loader.model.modules():
+        if isinstance(module, MoE):
+            module.batch_invariant = batch_invariant
     if loader.conversion.squared_norm:
         warnings.warn(
             f"quantized experts were converted to {experts}, "
