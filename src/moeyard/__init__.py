@@ -6,8 +6,9 @@ from moeyard.ep.errors import PeerTimeout, RoutingError
 from moeyard.formats.tensor import QuantizedTensor
 from moeyard.matmul.api import gemm, grouped_gemm
 from moeyard.matmul.weight import PackedWeight, pack_weight
-from moeyard.mla.api import mla_append, mla_decode
+from moeyard.mla.api import merge_states, mla_append, mla_decode
 from moeyard.mla.layouts import pack_rope_split2, unpack_rope_split2
+from moeyard.mla.plan import MLAPlan
 from moeyard.moe.api import route, swiglu
 from moeyard.moe.layer import MoE
 from moeyard.quant.api import quantize
@@ -17,6 +18,7 @@ __version__ = "0.1.0"
 __all__ = [
     "EPConfig",
     "ExpertParallel",
+    "MLAPlan",
     "MoE",
     "PackedWeight",
     "PeerTimeout",
@@ -24,6 +26,7 @@ __all__ = [
     "RoutingError",
     "gemm",
     "grouped_gemm",
+    "merge_states",
     "mla_append",
     "mla_decode",
     "pack_rope_split2",

@@ -1,11 +1,16 @@
 """The public MLA ops: validate, allocate, choose, launch."""
 
+from collections.abc import Sequence
+
 import torch
 
 from moeyard.mla import reference
 from moeyard.mla.arguments import check_indices, decode_call, scale_for_each
+from moeyard.mla.dispatch import kernels, run_decode, why_cannot_append
 from moeyard.mla.layouts import TensorOrPair, cache_rows
-from moeyard.runtime.checks import FLOAT_DTYPES, check_tensor
+from moeyard.mla.plan import MLAPlan
+from moeyard.runtime.backends import choose_backend, why_unavailable
+from moeyard.runtime.checks import FLOAT_DTYPES, check_tensor, with_aligned_rows
 
 
 def mla_decode(
@@ -22,9 +27,12 @@ def mla_decode(
     kv_scale: torch.Tensor | None = None,
     latent_dim: int | None = None,
     expected_context: int | None = None,
+    plan: MLAPlan | None = None,
+    num_splits: int | None = None,
     out: torch.Tensor | None = None,
     backend: str | None = None,
     batch_invariant: bool = False,
+    config: str | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Attention of new tokens over a paged latent cache: out [tokens, heads, latent], lse [tokens, heads]."""
     call = decode_call(
@@ -41,7 +49,15 @@ def mla_decode(
         latent_dim=latent_dim,
         out=out,
     )
-    reference.decode(call)
+    run_decode(
+        call,
+        expected_context=expected_context,
+        plan=plan,
+        num_splits=num_splits,
+        backend=backend,
+        batch_invariant=batch_invariant,
+        config=config,
+    )
     return call.out, call.lse
 
 
@@ -58,7 +74,44 @@ def mla_append(
     tokens, device = len(check_tensor("latent", latent, shape=("tokens", "latent"))), latent.device
     check_tensor("latent", latent, dtypes=FLOAT_DTYPES)
     check_tensor("rope", rope, shape=(tokens, "rope"), dtypes=FLOAT_DTYPES, device=device)
-    check_indices("slots", slots, (tokens,), device)
+    slots = check_indices("slots", slots, (tokens,), device)
     cache = cache_rows(kv, (latent.shape[1], rope.shape[1]), device)
     kv_scale = scale_for_each("kv_scale", kv_scale, tokens, "token", device)
-    reference.append(cache, latent, rope, slots, kv_scale)
+    backend = choose_backend("mla", backend, device, lambda name: why_cannot_append(name, cache))
+    if backend == "torch":
+        reference.append(cache, latent, rope, slots, kv_scale)
+    elif tokens:
+        kernels(f"{backend}.append").append(
+            cache, with_aligned_rows(latent), with_aligned_rows(rope), slots, kv_scale
+        )
+
+
+def merge_states(
+    outs: torch.Tensor | Sequence[torch.Tensor],
+    lses: torch.Tensor | Sequence[torch.Tensor],
+    *,
+    backend: str | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Joins results of the same queries over disjoint keys into the result over all of them.
+
+    `outs` is [states, tokens, heads, latent] and `lses` [states, tokens, heads]; either may be a list of
+    states. A state whose lse is -inf is ignored. One Triton kernel serves both GPU backends.
+    """
+    outs, lses = _stacked("outs", outs), _stacked("lses", lses)
+    check_tensor("outs", outs, shape=("states", "tokens", "heads", "latent"), dtypes=FLOAT_DTYPES)
+    check_tensor("lses", lses, shape=outs.shape[:3], dtypes=[torch.float32], device=outs.device)
+    backend = choose_backend("mla", backend, outs.device, lambda _: why_unavailable("triton", outs.device))
+    if backend == "torch" or not outs.numel():
+        return reference.merge_states(outs, lses)
+    return kernels("triton.merge").merge_states(outs, lses)
+
+
+def _stacked(name: str, states: torch.Tensor | Sequence[torch.Tensor]) -> torch.Tensor:
+    if not isinstance(states, list | tuple):
+        return check_tensor(name, states)
+    if not states:
+        raise ValueError(f"{name} is empty; expected at least one state")
+    first = check_tensor(f"{name}[0]", states[0])
+    for index, state in enumerate(states):
+        check_tensor(f"{name}[{index}]", state, shape=first.shape, dtypes=[first.dtype], device=first.device)
+    return torch.stack(states)

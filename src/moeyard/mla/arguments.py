@@ -29,14 +29,15 @@ def decode_call(
     device = queries.latent.device
     cache = cache_rows(kv, queries.widths, device)
     tokens, heads, _ = queries.latent.shape
-    batch = len(check_indices("seq_lens", seq_lens, ("batch",), device))
+    seq_lens = check_indices("seq_lens", seq_lens, ("batch",), device)
+    batch = len(seq_lens)
     if table_indptr is None:
-        check_indices("block_table", block_table, (batch, "pages a request"), device)
+        block_table = check_indices("block_table", block_table, (batch, "pages a request"), device)
     else:
-        check_indices("block_table", block_table, ("pages of all requests",), device)
-        check_indices("table_indptr", table_indptr, (batch + 1,), device)
+        block_table = check_indices("block_table", block_table, ("pages of all requests",), device)
+        table_indptr = check_indices("table_indptr", table_indptr, (batch + 1,), device)
     if qo_indptr is not None:
-        check_indices("qo_indptr", qo_indptr, (batch + 1,), device)
+        qo_indptr = check_indices("qo_indptr", qo_indptr, (batch + 1,), device)
     if not isinstance(softmax_scale, int | float):
         raise TypeError(f"softmax_scale is a {type(softmax_scale).__name__}; expected a float")
     if not math.isfinite(softmax_scale):
@@ -61,7 +62,9 @@ def decode_call(
 def check_indices(
     name: str, indices: object, shape: tuple[int | str, ...], device: torch.device
 ) -> torch.Tensor:
-    return check_tensor(name, indices, shape=shape, dtypes=INDEX_DTYPES, device=device)
+    """`indices`, copied if its last axis is not dense."""
+    tensor = check_tensor(name, indices, shape=shape, dtypes=INDEX_DTYPES, device=device)
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
 def scale_for_each(

@@ -1,5 +1,6 @@
 """One decode call after validation, in the form that every backend takes."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -30,6 +31,15 @@ class DecodeCall:
     @property
     def heads(self) -> int:
         return self.q.latent.shape[1]
+
+    @property
+    def capacity(self) -> int:
+        """The longest context that the table can describe."""
+        return self.block_table.shape[-1] * self.kv.latent.shape[1]
+
+    @property
+    def log2_scale(self) -> float:
+        return self.softmax_scale / math.log(2)
 
     @property
     def device(self) -> torch.device:

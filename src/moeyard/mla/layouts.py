@@ -4,16 +4,18 @@ from dataclasses import dataclass
 
 import torch
 
-from moeyard.runtime.checks import HALF_DTYPES, check_int, check_tensor
+from moeyard.runtime.checks import check_int, check_tensor
 
 FP8 = torch.float8_e4m3fn
 FP8_LARGEST = 448.0
-VALUE_DTYPES = (*HALF_DTYPES, FP8, torch.float32)
+KINDS = {torch.bfloat16: "bf16", torch.float16: "fp16", FP8: "fp8", torch.float32: "fp32"}
+DTYPES = {kind: dtype for dtype, kind in KINDS.items()}
 DEFAULT_LATENT = 512
 
 # A scaled row is 512 fp8 values, an fp32 scale for each 128 of them, and 64 bf16 RoPE values.
 SCALED_ROW_BYTES = 656
 SCALE_GROUP = 128
+LEAST_SCALE = 2.0**-126
 _SCALED_ROPE_START = 528
 _BYTE_DTYPES = (torch.uint8, torch.int8, FP8)
 
@@ -31,6 +33,11 @@ class Rows:
     @property
     def widths(self) -> tuple[int, int]:
         return self.latent.shape[2], self.rope.shape[2]
+
+    @property
+    def kind(self) -> str:
+        """The registry's name for the format."""
+        return KINDS[self.latent.dtype] if self.scales is None else "fp8_656"
 
     @property
     def parts(self) -> list[torch.Tensor]:
@@ -117,13 +124,13 @@ def _scaled_rows(kv: torch.Tensor) -> Rows:
 
 def _plain_rows(name: str, operand: TensorOrPair, axes: tuple[str, str], latent_dim: int) -> Rows:
     if _is_pair(operand):
-        latent = check_tensor(f"{name}[0]", operand[0], shape=(*axes, latent_dim), dtypes=VALUE_DTYPES)
+        latent = check_tensor(f"{name}[0]", operand[0], shape=(*axes, latent_dim), dtypes=KINDS)
         shape = (*latent.shape[:2], "rope")
         rope = check_tensor(
             f"{name}[1]", operand[1], shape=shape, dtypes=[latent.dtype], device=latent.device
         )
         return Rows(latent, rope)
-    whole = check_tensor(name, operand, shape=(*axes, "latent + rope"), dtypes=VALUE_DTYPES)
+    whole = check_tensor(name, operand, shape=(*axes, "latent + rope"), dtypes=KINDS)
     if whole.shape[2] < latent_dim:
         raise ValueError(f"{name} has rows of {whole.shape[2]}; expected at least latent_dim = {latent_dim}")
     return Rows(*whole.split_with_sizes((latent_dim, whole.shape[2] - latent_dim), dim=2))

@@ -6,12 +6,14 @@ import math
 import torch
 
 from moeyard.mla.call import DecodeCall
-from moeyard.mla.layouts import FP8, FP8_LARGEST, SCALE_GROUP, Rows
+from moeyard.mla.layouts import FP8, FP8_LARGEST, LEAST_SCALE, SCALE_GROUP, Rows
 
 
 def decode(call: DecodeCall) -> None:
     call.out.zero_()
     call.lse.fill_(-math.inf)
+    if not (call.batch and call.out.numel()):
+        return
     latent_dim = call.out.shape[2]
     requests = zip(call.seq_lens.tolist(), _query_ranges(call), _page_lists(call), strict=True)
     for request, (length, tokens, pages) in enumerate(requests):
@@ -44,7 +46,7 @@ def append(
     place = (slots // page_size, slots % page_size)
     if kv.scales is not None:
         groups = latent.unflatten(1, (-1, SCALE_GROUP))
-        scales = (groups.abs().amax(dim=2) * (1 / FP8_LARGEST)).clamp(min=torch.finfo(torch.float32).tiny)
+        scales = (groups.abs().nan_to_num(0, math.inf).amax(dim=2) * (1 / FP8_LARGEST)).clamp(min=LEAST_SCALE)
         latent = (groups / scales[..., None]).flatten(1)
         kv.scales[place] = scales
     for part, values in ((kv.latent, latent), (kv.rope, rope)):
@@ -53,7 +55,7 @@ def append(
         part[place] = values.to(part.dtype)
 
 
-def merge(outs: torch.Tensor, lses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def merge_states(outs: torch.Tensor, lses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Joins states stacked along the first axis."""
     empty = (lses == -math.inf)[..., None]
     terms = (outs.float() * lses.softmax(dim=0)[..., None]).masked_fill(empty, 0)

@@ -1,0 +1,105 @@
+"""Takes a validated decode call to a backend, a kernel and a configuration, and launches it."""
+
+import dataclasses
+import functools
+import importlib
+from types import ModuleType
+
+import torch
+
+from moeyard.mla import reference
+from moeyard.mla.call import DecodeCall
+from moeyard.mla.layouts import Rows
+from moeyard.mla.plan import MLAPlan
+from moeyard.mla.registry import Case, explain_miss, find_variant
+from moeyard.mla.space import Problem, choose_config
+from moeyard.mla.splits import MOST_SPLITS, TILE, SplitRule
+from moeyard.runtime.arithmetic import ceil_div, next_power_of_two
+from moeyard.runtime.backends import choose_backend
+from moeyard.runtime.checks import check_int, has_aligned_rows
+from moeyard.runtime.device import DeviceInfo, device_info
+
+_MOST_CONTEXT = 1 << 30
+_MOST_TILES = (1 << 31) - 1
+
+
+def run_decode(
+    call: DecodeCall,
+    *,
+    expected_context: int | None = None,
+    plan: MLAPlan | None = None,
+    num_splits: int | None = None,
+    backend: str | None = None,
+    batch_invariant: bool = False,
+    config: str | None = None,
+    target: DeviceInfo | None = None,
+) -> str | None:
+    """Returns the configuration that ran. `target` makes the choice as if for another GPU."""
+    info = target or device_info(call.device)
+    if expected_context is not None:
+        check_int("expected_context", expected_context, least=0)
+    if num_splits is not None:
+        check_int("num_splits", num_splits, least=1, most=MOST_SPLITS)
+    if config is not None and not isinstance(config, str):
+        raise TypeError(f"config is a {type(config).__name__}; expected a string")
+    if plan is not None:
+        MLAPlan.check(plan, call.batch, call.device)
+    problem = problem_of(
+        call, info.arch, expected_context, SplitRule.of(num_splits, batch_invariant, call.heads or 1)
+    )
+    backend = choose_backend(
+        "mla", backend, call.device, lambda name: _why_unsupported(name, call, problem.case)
+    )
+    variant = find_variant(backend, problem.case)
+    if variant is None or not (call.batch and call.out.numel()):
+        reference.decode(call)
+        return None
+    chosen = choose_config(problem, variant, info, config)
+    dense = call
+    if not has_aligned_rows(call.out):
+        dense = dataclasses.replace(
+            call, out=torch.empty_like(call.out, memory_format=torch.contiguous_format)
+        )
+    if backend == "triton":
+        kernels("triton.decode").decode(dense, problem, chosen, variant, plan)
+    else:
+        kernels("native.decode").decode(dense, problem, chosen)
+    if dense is not call:
+        call.out.copy_(dense.out)
+    return str(chosen)
+
+
+@functools.cache
+def kernels(module: str) -> ModuleType:
+    """A backend is imported only once it is used."""
+    return importlib.import_module(f"moeyard.mla.{module}")
+
+
+def problem_of(call: DecodeCall, arch: str, expected_context: int | None, rule: SplitRule) -> Problem:
+    case = Case(arch, call.q.kind, call.kv.kind, call.q.widths, call.heads, call.max_queries)
+    context = call.capacity if expected_context is None else min(expected_context, call.capacity)
+    return Problem(case, call.batch, call.kv.latent.shape[1], next_power_of_two(context), rule)
+
+
+def why_cannot_append(backend: str, kv: Rows) -> str | None:
+    if backend == "native":
+        case = Case(device_info(kv.latent.device).arch, "fp8", kv.kind, kv.widths, heads=1, queries=1)
+        if find_variant(backend, case) is None:
+            return explain_miss(backend, case)
+    return _why_cache_is_unreadable(backend, kv)
+
+
+def _why_cache_is_unreadable(backend: str, kv: Rows) -> str | None:
+    if backend == "native" and not all(map(has_aligned_rows, kv.parts)):
+        return "it needs each row of kv to be dense and 16-byte aligned"
+    if any(part.stride(2) != 1 and part.shape[2] > 1 for part in kv.parts):
+        return "it needs each row of kv to be dense"
+    return None
+
+
+def _why_unsupported(backend: str, call: DecodeCall, case: Case) -> str | None:
+    if find_variant(backend, case) is None:
+        return explain_miss(backend, case)
+    if call.capacity > _MOST_CONTEXT or call.batch * ceil_div(call.capacity, TILE) > _MOST_TILES:
+        return f"the block table spans {call.batch} x {call.capacity} tokens; the most is 2^30 a request, 2^37 in all"
+    return _why_cache_is_unreadable(backend, call.kv)

@@ -1,0 +1,1 @@
+"""C++ kernels for Hopper. docs/mla-kernel.md explains their design."""

@@ -1,0 +1,155 @@
+"""Launches the Hopper decode kernel, and the merge that overlaps its end."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from moeyard.mla.call import DecodeCall
+from moeyard.mla.layouts import DTYPES, Rows
+from moeyard.mla.native.elements import ELEMENT_CODES, indices, scales, strided
+from moeyard.mla.registry import Case
+from moeyard.mla.space import Config, Problem, hopper_shared_bytes
+from moeyard.mla.splits import TILE
+from moeyard.runtime.arithmetic import ceil_div, next_power_of_two
+from moeyard.runtime.checks import with_aligned_rows
+from moeyard.runtime.launch import load_kernel
+from moeyard.runtime.source import KernelSource
+from moeyard.runtime.tensor_map import TENSOR_MAP_BYTES, encode
+
+_FOLDER = Path(__file__).parent
+_EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
+_NO_MAP = bytes(TENSOR_MAP_BYTES)
+_MERGE_THREADS = 256
+_MERGE_BLOCKS = 528
+_MOST_GRID_ROWS = 65535
+TUNE = {"PREFETCH": 0, "EARLY": 0, "HANDOVER": 6}
+
+
+def decode(call: DecodeCall, problem: Problem, config: Config) -> None:
+    case, rule, device = problem.case, problem.rule, call.device
+    row_tiles = ceil_div(problem.rows, config.rows)
+    gather = not (problem.has_whole_tiles and len(call.kv.latent))
+    shared = _scratch(problem, config, device) | {
+        **strided("out", call.out),
+        **indices("qo_indptr", call.qo_indptr),
+        "lse": call.lse,
+        "batch": problem.batch,
+        "tokens": len(call.out),
+        "heads": case.heads,
+        "head_reciprocal": ceil_div(1 << 20, case.heads),
+        "max_queries": case.queries,
+        "out_is_fp16": call.out.dtype == torch.float16,
+    }
+    q_dtype = DTYPES[_query_kind(case)]
+    params = {
+        **shared,
+        **_tensor_maps(call.kv, gather),
+        **strided("q_latent", with_aligned_rows(call.q.latent.to(q_dtype))),
+        **strided("q_rope", with_aligned_rows(call.q.rope.to(q_dtype))),
+        **strided("kv_latent", call.kv.latent),
+        **strided("kv_rope", call.kv.rope),
+        **indices("table", call.block_table),
+        **indices("table_indptr", call.table_indptr),
+        **indices("seq_lens", call.seq_lens),
+        **scales("q_scale", call.q_scale),
+        **scales("kv_scale", call.kv_scale),
+        "table_stride": call.block_table.stride(0) if call.table_indptr is None else 0,
+        "table_length": call.block_table.shape[-1],
+        # Keys that no other block will read should not push the pieces' results out of L2.
+        "cache_policy": _EVICT_FIRST if row_tiles == 1 and TUNE_EVICT else _EVICT_NORMAL,
+        "pages": len(call.kv.latent),
+        "page_size": problem.page_size,
+        "most_pieces": rule.most_pieces,
+        "least_span": rule.least_span,
+        "log2_scale": call.log2_scale,
+        "causal": call.causal,
+    }
+    load_kernel(decode_source(case, config, gather), device).launch(
+        params,
+        grid=(row_tiles, config.parts),
+        threads=384 if case.cache in ("bf16", "fp16") else 512,
+        shared_bytes=hopper_shared_bytes(case, config.rows, config.stages),
+        cluster=(config.cluster,),
+        overlap=True,
+    )
+    if rule.most_pieces != 1 or call.qo_indptr is not None:
+        _merge(shared, problem, config, device)
+
+
+TUNE_EVICT = True
+
+
+@functools.lru_cache(maxsize=1024)
+def decode_source(case: Case, config: Config, gather: bool) -> KernelSource:
+    return KernelSource.of(
+        _FOLDER / "decode.cuh",
+        "mla_decode",
+        LATENT=case.widths[0],
+        ROPE=case.widths[1],
+        CACHE=ELEMENT_CODES[case.cache],
+        QUERY=ELEMENT_CODES[_query_kind(case)],
+        ROWS=config.rows,
+        STAGES=config.stages,
+        CLUSTER=config.cluster,
+        GATHER=gather,
+        SHARED_BYTES=hopper_shared_bytes(case, config.rows, config.stages),
+        **TUNE,
+    )
+
+
+@functools.cache
+def merge_source(latent: int, ways: int) -> KernelSource:
+    return KernelSource.of(
+        _FOLDER / "merge.cuh",
+        "mla_merge",
+        LATENT=latent,
+        WAYS=ways,
+        THREADS=_MERGE_THREADS,
+        DEPTH=8 if ways == 16 else 4,
+    )
+
+
+def _query_kind(case: Case) -> str:
+    """fp8 queries stay so only over plain fp8. Elsewhere they are widened first, which is exact."""
+    if case.q != "fp8" or case.cache == "fp8":
+        return case.q
+    return "fp16" if case.cache == "fp16" else "bf16"
+
+
+def _scratch(problem: Problem, config: Config, device: torch.device) -> dict[str, Any]:
+    rows = problem.rule.slots(problem.batch, config.parts) * problem.rows
+    values, stats = rows * 2 * problem.case.widths[0], rows * 16
+    memory = torch.empty(values + stats + 8 * problem.batch, dtype=torch.uint8, device=device)
+    start = memory.data_ptr()
+    return {"partials": memory, "partial_stats": start + values, "pieces": start + values + stats}
+
+
+def _tensor_maps(kv: Rows, gather: bool) -> dict[str, bytes]:
+    def map_of(part: torch.Tensor | None, box_bytes: int, swizzle: int) -> bytes:
+        if gather or part is None or not part.shape[2]:
+            return _NO_MAP
+        (pages, page_size, width), size = part.shape, part.element_size()
+        shape, strides = (pages, page_size, width * size), (part.stride(0) * size, part.stride(1) * size, 1)
+        return encode(part.device, part.data_ptr(), 1, shape, strides, (1, TILE, box_bytes), swizzle)
+
+    return {
+        "latent_map": map_of(kv.latent, 128, 128),
+        "rope_map": map_of(kv.rope, 128, 128),
+        "scales_map": map_of(kv.scales, 16, 0),
+    }
+
+
+def _merge(shared: dict[str, Any], problem: Problem, config: Config, device: torch.device) -> None:
+    rule, latent = problem.rule, problem.case.widths[0]
+    ways = min(
+        next_power_of_two(ceil_div(rule.merge_length(problem.batch, config.parts, problem.context), 4)), 16
+    )
+    blocks = ceil_div(problem.rows * latent // 8 * ways, _MERGE_THREADS)
+    load_kernel(merge_source(latent, ways), device).launch(
+        shared | {"opening_slots": 0 if rule.most_pieces else config.parts},
+        grid=(min(blocks, ceil_div(_MERGE_BLOCKS, problem.batch)), min(problem.batch, _MOST_GRID_ROWS)),
+        threads=_MERGE_THREADS,
+        overlap=True,
+    )

@@ -1,0 +1,136 @@
+// Puts a segment's queries in shared memory, in the form that multiplies an fp8 cache exactly.
+#pragma once
+
+#include "loader.cuh"
+
+// fp8 queries meet plain fp8 keys on the fp8 tensor cores. In every other case both are widened to fp16.
+constexpr bool kFp8Product = kQuery == kFp8 && !kScaled;
+static_assert(kFp8Product || kQuery != kFp8);
+// A scaled row's RoPE values are bf16, and an fp16 query is the sum of two bf16 terms.
+constexpr int kRopeTerms = kRope == 0 ? 0 : kScaled && kQuery == kFp16 ? 2 : 1;
+constexpr int kQueryChunkBytes = kRows * 128;
+constexpr int kQueryLatentChunks = kLatent / (kFp8Product ? 128 : 64);
+
+struct Queries {
+  u8 chunks[kQueryLatentChunks + kRopeTerms][kQueryChunkBytes];
+  float factor[kRows];  // takes a row's products to logits in base 2
+
+  DEVICE uint4& unit(int row, int index) {
+    return *reinterpret_cast<uint4*>(chunks[index / 8] + swizzled(row, index % 8));
+  }
+};
+
+// Eight lanes share a row, so a warpgroup takes 16 rows in a pass.
+struct QuerySource {
+  int row, lane;
+  bool present;
+  const u8 *latent, *rope;
+
+  DEVICE QuerySource(const Params& p, const Segment& segment, int pass)
+      : row(16 * pass + thread_in_group() / 8), lane(lane_index() % 8), present(row < segment.live_rows(p)) {
+    const QueryRow place(p, present ? first_row() + row : 0);
+    const int token = present ? segment.first_token : 0;
+    latent = p.q_latent + place.offset(token, p.q_latent_strides);
+    rope = p.q_rope + place.offset(token, p.q_rope_strides);
+  }
+};
+
+DEVICE void copy_queries(Queries& queries, const Params& p, const Segment& segment) {
+#pragma unroll
+  for (int pass = 0; pass < kRows / 16; ++pass) {
+    const QuerySource source(p, segment, pass);
+#pragma unroll
+    for (int chunk = 0; chunk < kQueryLatentChunks; ++chunk) {
+      const int unit = 8 * chunk + source.lane;
+      copy_16_bytes(shared_address(&queries.unit(source.row, unit)), source.latent + 16 * unit,
+                    source.present);
+    }
+    if (source.lane < kRope / 16) {
+      copy_16_bytes(shared_address(&queries.unit(source.row, kLatent / 16 + source.lane)),
+                    source.rope + 16 * source.lane, source.present);
+    }
+  }
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// Sixteen neighbouring query values: one step of a product.
+struct QueryStep {
+  u32 pairs[8] = {};
+
+  DEVICE void load(const u8* source) {
+#pragma unroll
+    for (int i = 0; i < 8; i += 4) {
+      const uint4 unit = __ldcg(reinterpret_cast<const uint4*>(source + 4 * i));
+      pairs[i] = unit.x, pairs[i + 1] = unit.y, pairs[i + 2] = unit.z, pairs[i + 3] = unit.w;
+    }
+  }
+
+  DEVICE float largest() const {
+    float result = 0;
+#pragma unroll
+    for (u32 pair : pairs) {
+      const float2 values = unpack_pair<kQuery>(pair);
+      result = fmaxf(result, fmaxf(fabsf(values.x), fabsf(values.y)));
+    }
+    return result;
+  }
+
+  // A lane loads four neighbouring key bytes where the tensor core expects two pairs that lie 8 apart.
+  // Putting the even pairs of the query first makes up for that.
+  DEVICE void store_as_fp16(Queries& queries, int row, int step, float up) const {
+    u32 wide[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float2 values = unpack_pair<kQuery>(pairs[i]);
+      wide[i] = pack_pair<kFp16>(values.x * up, values.y * up);
+    }
+    queries.unit(row, 2 * step) = {wide[0], wide[2], wide[4], wide[6]};
+    queries.unit(row, 2 * step + 1) = {wide[1], wide[3], wide[5], wide[7]};
+  }
+
+  DEVICE void store_as_bf16_terms(Queries& queries, int row, int step, float up) const {
+    u32 terms[2][8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float2 values = unpack_pair<kQuery>(pairs[i]);
+      terms[0][i] = pack_pair<kBf16>(values.x * up, values.y * up);
+      const float2 rounded = unpack_pair<kBf16>(terms[0][i]);
+      terms[1][i] = pack_pair<kBf16>(values.x * up - rounded.x, values.y * up - rounded.y);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kRopeTerms; ++i) {
+      const u32* four = terms[i / 2] + i % 2 * 4;
+      queries.unit(row, 2 * step + i / 2 * 8 + i % 2) = {four[0], four[1], four[2], four[3]};
+    }
+  }
+};
+
+// A power of two moves each row's largest value to fp16's top binade, where the row fits whatever its type.
+DEVICE void widen_queries(Queries& queries, const Params& p, const Segment& segment, float scale) {
+  constexpr int kSteps = kLatent / 16 / 8;
+#pragma unroll(kRows == 64 ? 1 : 2)
+  for (int pass = 0; pass < kRows / 16; ++pass) {
+    const QuerySource source(p, segment, pass);
+    const bool has_rope = source.lane < kRope / 16;
+    QueryStep latent[kSteps], rope;
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) {
+      if (source.present) latent[i].load(source.latent + 32 * (8 * i + source.lane));
+    }
+    if (source.present && has_rope) rope.load(source.rope + 32 * source.lane);
+
+    float largest = rope.largest();
+#pragma unroll
+    for (const QueryStep& step : latent) largest = fmaxf(largest, step.largest());
+    const u32 exponent = max(__float_as_uint(max_over_lanes<1, 8>(largest)) >> 23, 16u);
+    const float up = __uint_as_float((2 * 127 + 15 - exponent) << 23);
+    queries.factor[source.row] = __uint_as_float((exponent - 15) << 23) * scale;
+
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) latent[i].store_as_fp16(queries, source.row, 8 * i + source.lane, up);
+    if (!has_rope) continue;
+    const int step = kLatent / 16 + source.lane;
+    kScaled ? rope.store_as_bf16_terms(queries, source.row, step, up)
+            : rope.store_as_fp16(queries, source.row, step, up);
+  }
+}

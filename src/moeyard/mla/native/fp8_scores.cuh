@@ -1,0 +1,296 @@
+// The scorer for fp8 caches. Tokens lie on the M axis, so that keys can pass through registers to be
+// widened and few query rows cost little. Lane l of warp w has tokens 16w + l / 4 and that + 8.
+#pragma once
+
+#include "fp8_queries.cuh"
+#include "wgmma.cuh"
+
+constexpr int kValueRegisters = kRows == 64 ? 176 : kRows == 48 ? 152 : 128;
+constexpr int kScorerRegisters = kRows == 64 ? 128 : kRows == 48 ? 168 : 192;
+constexpr int kOwnRows = kRows / 4, kLogits = 2 * kOwnRows;
+
+// Finding a row's maximum takes the whole warpgroup, so it is done only when a probability would pass
+// 2^kCeiling and leave fp16. The row's reference then moves to put that probability at 2^kHeadroom.
+constexpr float kHeadroom = 7, kCeiling = 15;
+
+struct alignas(16) Handover {
+  float rescale[kRows];  // what the running output is multiplied by before this tile is added
+  float final_factor[kRows];
+  u16 relative_scales[kScaled ? 4 : 1][kTile];  // fp16: each scale over the largest of its token
+  bool rescaled;
+};
+
+struct Workspace {
+  Queries queries;
+  Handover handovers[kStages];
+  float maxima[kGroupWarps][kRows];
+  float sums[kGroupWarps][kRows];
+  float weight_sums[kGroupWarps][kRows];
+  float references[kRows];
+};
+
+DEVICE Workspace& workspace() { return workspace_as<Workspace>(); }
+DEVICE int upper_token() { return 16 * warp_in_group() + lane_index() / 4; }
+
+// The query row number `own` of this lane, and where an accumulator holds it for the upper or lower M row.
+DEVICE int query_row(int own) { return own / 2 * 8 + lane_index() % 4 * 2 + own % 2; }
+DEVICE constexpr int accumulator(int own, int half) { return own / 2 * 4 + 2 * half + own % 2; }
+
+DEVICE bool any_scorer_thread(bool claim) {
+  u32 result;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(result)
+               : "r"(u32(claim)), "n"(kScorerBarrier), "n"(kGroupThreads)
+               : "memory");
+  return result;
+}
+
+// ---- Products of keys and queries
+
+DEVICE u64 query_descriptor() { return matrix_descriptor(shared_address(workspace().queries.chunks)); }
+
+// Widens kSteps runs of 32 key bytes from number kFirst on, and multiplies. Two runs are converted while
+// the two before are on the tensor cores.
+template <int kFirst, int kSteps>
+DEVICE void multiply_widened(float (&products)[kLogits], const Stage& stage) {
+  u32 bytes[kSteps][4], keys[2][4][4];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) load_matrices(bytes[i], stage.address() + fragment_offset(kFirst + i));
+#pragma unroll
+  for (int step = 0; step < kSteps; step += 2) {
+    auto& wide = keys[step / 2 % 2];
+    const int count = min(2, kSteps - step);
+#pragma unroll
+    for (int i = step + 2; i < min(step + 4, kSteps); ++i) {
+      load_matrices(bytes[i], stage.address() + fragment_offset(kFirst + i));
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * count; ++i) {
+      widen_fp8(bytes[step + i / 2][i % 2 * 2], wide[i][0], wide[i][2]);
+      widen_fp8(bytes[step + i / 2][i % 2 * 2 + 1], wide[i][1], wide[i][3]);
+    }
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < 2 * count; ++i) {
+      const u64 queries = query_descriptor() + descriptor_step(2 * (kFirst + step) + i, kQueryChunkBytes);
+      wgmma<Fp16>(products, wide[i], queries, step + i > 0);
+    }
+    wgmma_commit();
+    wgmma_wait<1>();
+  }
+  wgmma_wait<0>();
+  pin_registers(products);
+}
+
+DEVICE void multiply_fp8(float (&products)[kLogits], const Stage& stage) {
+  const u64 keys = matrix_descriptor(stage.address());
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < (kLatent + kRope) / 32; ++step) {
+    wgmma<E4m3>(products, keys + descriptor_step(step),
+                query_descriptor() + descriptor_step(step, kQueryChunkBytes), step > 0);
+  }
+  wgmma_commit();
+  wgmma_wait<0>();
+  pin_registers(products);
+}
+
+DEVICE const float* token_scales(const Stage& stage, int half) {
+  return reinterpret_cast<const float*>(stage.data() + kScalesOffset) + 4 * (upper_token() + 8 * half);
+}
+
+// Each group of 128 latents is multiplied apart, and scaled in fp32.
+template <int kGroup>
+DEVICE void add_scaled_groups(float (&products)[kLogits], const Stage& stage) {
+  float part[kLogits];
+  multiply_widened<4 * kGroup, 4>(part, stage);
+#pragma unroll
+  for (int i = 0; i < kLogits; ++i) products[i] += part[i] * token_scales(stage, i / 2 % 2)[kGroup];
+  if constexpr (kGroup + 1 < kLatentChunks) add_scaled_groups<kGroup + 1>(products, stage);
+}
+
+DEVICE void multiply_scaled(float (&products)[kLogits], const Stage& stage) {
+  const u64 rope = matrix_descriptor(stage.address() + kTailOffset);
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < 4 * kRopeTerms; ++step) {
+    wgmma<Bf16>(products, rope + descriptor_step(step % 4),
+                query_descriptor() + descriptor_step(kLatent / 16 + step, kQueryChunkBytes), step > 0);
+  }
+  wgmma_commit();
+  wgmma_wait<0>();
+  pin_registers(products);
+  add_scaled_groups<0>(products, stage);
+}
+
+// ---- Softmax
+
+// Moves each token's largest scale into its logits, so that the weights include it and still fit fp16.
+// `unscale` takes such a weight back to a probability.
+DEVICE void fold_scales(float (&logits)[kLogits], float (&unscale)[2], const Stage& stage) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float own = token_scales(stage, half)[lane_index() % 4];
+    const float largest = fmaxf(max_over_lanes<1, 4>(fabsf(own)), 0x1p-60f);
+    unscale[half] = __fdividef(1, largest);
+    workspace().handovers[stage.index()].relative_scales[lane_index() % 4][upper_token() + 8 * half] =
+        pack_pair<kFp16>(own * unscale[half], 0);
+#pragma unroll
+    for (int own_row = 0; own_row < kOwnRows; ++own_row)
+      logits[accumulator(own_row, half)] += __log2f(largest);
+  }
+}
+
+DEVICE void mask_logits(float (&logits)[kLogits], const Params& p, const Segment& segment, int tile) {
+#pragma unroll
+  for (int own = 0; own < kOwnRows; ++own) {
+    const int end = segment.keys_seen(p, QueryRow(p, first_row() + query_row(own)).query);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int position = segment.tile_start(tile) + upper_token() + 8 * half;
+      if (position < tile * kTile || position >= end) logits[accumulator(own, half)] = -kInfinity;
+    }
+  }
+}
+
+struct Softmax {
+  float reference[kOwnRows];        // what is subtracted from each row's logits; the same in all warps
+  float sum[kOwnRows] = {};         // over this lane's tokens only
+  float weight_sum[kOwnRows] = {};  // of scaled rows' weights, which bounds their running output
+
+  DEVICE Softmax() {
+#pragma unroll
+    for (float& each : reference) each = kLowest;
+  }
+
+  // A row moves only for its own logits, so its bits do not depend on the other rows.
+  DEVICE void raise_references(const float (&logits)[kLogits], Handover& handover) {
+    auto& maxima = workspace().maxima;
+#pragma unroll
+    for (int own = 0; own < kOwnRows; ++own) {
+      const float largest =
+          max_over_lanes<4, 32>(fmaxf(logits[accumulator(own, 0)], logits[accumulator(own, 1)]));
+      if (lane_index() < 4) maxima[warp_in_group()][query_row(own)] = largest;
+    }
+    named_sync(kScorerBarrier, kGroupThreads);  // all four warps' maxima are written
+#pragma unroll
+    for (int own = 0; own < kOwnRows; ++own) {
+      const int row = query_row(own);
+      const float largest =
+          fmaxf(fmaxf(maxima[0][row], maxima[1][row]), fmaxf(maxima[2][row], maxima[3][row]));
+      const float raised =
+          largest - reference[own] > kCeiling ? __fadd_ru(largest, -kHeadroom) : reference[own];
+      const float rescale = exp2_fast(reference[own] - raised);
+      if (upper_token() == 0) handover.rescale[row] = rescale;
+      reference[own] = raised;
+      sum[own] = __fmul_rn(sum[own], rescale);
+      weight_sum[own] = __fmul_rn(weight_sum[own], rescale);
+    }
+  }
+
+  DEVICE void exponentiate(float (&logits)[kLogits], const float (&unscale)[2], Handover& handover) {
+    float excess = 0;
+#pragma unroll
+    for (int own = 0; own < kOwnRows; ++own) {
+      excess =
+          fmaxf(excess, fmaxf(logits[accumulator(own, 0)], logits[accumulator(own, 1)]) - reference[own]);
+    }
+    // Past this barrier, too, no warp still reads the RoPE values that the weights will replace.
+    const bool rescaled = any_scorer_thread(excess > kCeiling);
+    if (rescaled) raise_references(logits, handover);
+    if (thread_in_group() == 0) handover.rescaled = rescaled;
+#pragma unroll
+    for (int own = 0; own < kOwnRows; ++own) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        float& weight = logits[accumulator(own, half)];
+        weight = exp2_fast(weight - reference[own]);
+        sum[own] += weight * unscale[half];
+        weight_sum[own] += weight;
+      }
+    }
+  }
+
+  DEVICE void finish(const Params& p, const Segment& segment, Handover& handover) const {
+    Workspace& shared = workspace();
+#pragma unroll
+    for (int own = 0; own < kOwnRows; ++own) {
+      const float total = sum_over_lanes<4, 32>(sum[own]);
+      const float weights = kScaled ? sum_over_lanes<4, 32>(weight_sum[own]) : total;
+      if (lane_index() >= 4) continue;
+      shared.sums[warp_in_group()][query_row(own)] = total;
+      shared.weight_sums[warp_in_group()][query_row(own)] = weights;
+      if (upper_token() == 0) shared.references[query_row(own)] = reference[own];
+    }
+    named_sync(kScorerBarrier, kGroupThreads);  // all four warps' sums are written
+    const int row = thread_in_group();
+    if (row >= min(kRows, segment.live_rows(p))) return;
+    float total = 0, weights = 0;
+#pragma unroll
+    for (int warp = 0; warp < kGroupWarps; ++warp)
+      total += shared.sums[warp][row], weights += shared.weight_sums[warp][row];
+    segment.store_lse(p, row, shared.references[row] + __log2f(total));
+    // A partial result is kept as a weighted mean of fp8 values, which fits fp16.
+    const float factor = inverse_or_zero(total) * segment.value_scale(p);
+    handover.final_factor[row] = segment.is_whole() ? factor : inverse_or_zero(weights);
+    if (segment.is_whole()) return;
+#pragma unroll
+    for (int group = 0; group < kValueGroups; ++group)
+      segment.store_partial_scale(p, row, group, weights * factor);
+  }
+};
+
+// Transposes, to give each query row its 64 weights side by side.
+DEVICE void store_weights(const float (&weights)[kLogits], const Stage& stage) {
+  const int lane = lane_index();
+  const u32 first =
+      stage.address() + kTailOffset + swizzled(lane / 16 * 8 + lane % 8, 2 * warp_in_group() + lane / 8 % 2);
+#pragma unroll
+  for (int step = 0; step < kRows / 16; ++step) {
+    u32 pairs[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      pairs[i] = pack_pair<kFp16>(weights[8 * step + 2 * i], weights[8 * step + 2 * i + 1]);
+    store_matrices<true>(first + step * 16 * 128, pairs);
+  }
+  fence_async_proxy();
+}
+
+DEVICE void score_segment(const Params& p, const Segment& segment, Stage& stage) {
+  const float scale = segment.logit_scale(p);
+  Queries& queries = workspace().queries;
+  if constexpr (kFp8Product) {
+    copy_queries(queries, p, segment);
+  } else {
+    widen_queries(queries, p, segment, scale);
+  }
+  fence_async_proxy();
+  named_sync(kScorerBarrier, kGroupThreads);  // every warp multiplies by all the query rows
+
+  Softmax softmax;
+#pragma unroll 1
+  for (int left = segment.tiles; left > 0; --left, stage.advance()) {
+    float logits[kLogits], unscale[2] = {1, 1};
+    stage.wait_until_loaded();
+    if constexpr (kScaled) {
+      multiply_scaled(logits, stage);
+    } else if constexpr (kFp8Product) {
+      multiply_fp8(logits, stage);
+    } else {
+      multiply_widened<0, (kLatent + kRope) / 32>(logits, stage);
+    }
+#pragma unroll
+    for (int i = 0; i < kLogits; ++i) {
+      logits[i] = __fmul_rn(logits[i], kFp8Product ? scale : queries.factor[query_row(i / 4 * 2 + i % 2)]);
+    }
+    if constexpr (kScaled) fold_scales(logits, unscale, stage);
+    const int tile = segment.first_tile + segment.tiles - left;
+    if (segment.needs_mask(p, tile)) mask_logits(logits, p, segment, tile);
+
+    Handover& handover = workspace().handovers[stage.index()];
+    softmax.exponentiate(logits, unscale, handover);
+    store_weights(logits, stage);
+    if (left == 1) softmax.finish(p, segment, handover);
+    warp_arrive(stage.scored());
+  }
+}

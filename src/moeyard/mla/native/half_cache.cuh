@@ -1,0 +1,274 @@
+// Attention over a 16-bit cache. The tensor cores read keys and values straight from the stage, and the
+// query rows lie on their M axis. Lane l of warp w has rows 16w + l / 4 and that + 8.
+#pragma once
+
+#include "loader.cuh"
+#include "wgmma.cuh"
+
+static_assert(kRows == 64 && kQuery == kCache);
+
+constexpr int kScorerRegisters = 184, kValueRegisters = 160;
+constexpr int kLatentSteps = kLatent / 16, kRopeSteps = kRope / 16;
+constexpr int kRegisterSteps = kLatentSteps - 1;  // all that the scorer has room for
+// Probabilities are scaled up by this power of two, so that small ones survive in fp16.
+constexpr float kHeadroom = kCache == kFp16 ? 14 : 0;
+
+template <Element kType>
+struct OperandsOf : Bf16 {};
+template <>
+struct OperandsOf<kFp16> : Fp16 {};
+using Operands = OperandsOf<kCache>;
+
+struct Workspace {
+  uint4 q_rope[kChunkBytes / 16];
+  uint4 q_last_step[kRows * 2];  // rows of 32 swizzled bytes
+  float factors[2][kRows];
+};
+
+DEVICE Workspace& workspace() { return workspace_as<Workspace>(); }
+
+// What the running output is multiplied by before a stage's tile is added. After a segment's last tile,
+// those of the next stage normalize the result.
+DEVICE float* factors_of(Stage stage) { return workspace().factors[stage.count % 2]; }
+
+DEVICE float* claim_factors(Stage stage) {
+  Stage{stage.count - 2 + kStages}.wait_until_free();  // the stage two back had the same place
+  return factors_of(stage);
+}
+
+DEVICE int upper_row() { return 16 * warp_in_group() + lane_index() / 4; }
+
+// ---- The scorer
+
+// Keeping the latent part in registers frees the shared memory for a third stage.
+DEVICE void take_queries(u32 (&q)[kRegisterSteps][4], const Stage& stage) {
+  stage.wait_until_loaded();
+#pragma unroll
+  for (int i = 0; i < kChunkBytes / 16 / kGroupThreads; ++i) {
+    const int unit = i * kGroupThreads + thread_in_group();
+    workspace().q_rope[unit] = reinterpret_cast<const uint4*>(stage.data() + kTailOffset)[unit];
+  }
+  const int row = thread_in_group() / 2, unit = thread_in_group() % 2;
+  workspace().q_last_step[2 * row + (unit ^ row / 4 % 2)] =
+      *reinterpret_cast<const uint4*>(stage.data() + kTailOffset - kChunkBytes + swizzled(row, 6 + unit));
+#pragma unroll
+  for (int step = 0; step < kRegisterSteps; ++step)
+    load_matrices(q[step], stage.address() + fragment_offset(step));
+  fence_async_proxy();
+  named_sync(kScorerBarrier, kGroupThreads);  // the shared parts are whole before a warp uses them
+  warp_arrive(stage.scored());
+}
+
+// Starts the products in two batches, so that the caller can act when the first is done.
+DEVICE void start_logits(float (&logits)[32], const u32 (&q)[kRegisterSteps][4], const Stage& stage) {
+  const u64 keys = matrix_descriptor(stage.address());
+  const u64 q_rope = matrix_descriptor(shared_address(workspace().q_rope));
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kRegisterSteps; ++step) {
+    if (step == kLatentSteps * HANDOVER / 8) wgmma_commit();
+    wgmma<Operands>(logits, q[step], keys + descriptor_step(step), step > 0);
+  }
+  wgmma<Operands>(logits, matrix_descriptor<32>(shared_address(workspace().q_last_step)),
+                  keys + descriptor_step(kRegisterSteps));
+#pragma unroll
+  for (int step = 0; step < kRopeSteps; ++step) {
+    wgmma<Operands>(logits, q_rope + descriptor_step(step), keys + descriptor_step(kLatentSteps + step));
+  }
+  wgmma_commit();
+}
+
+DEVICE void mask_logits(float (&logits)[32], const Params& p, const Segment& segment, int tile) {
+  const int own_start = segment.tile_start(tile) + lane_index() % 4 * 2;
+  const int first = tile * kTile - own_start;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int end = segment.keys_seen(p, QueryRow(p, first_row() + upper_row() + 8 * half).query) - own_start;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int column = i / 2 * 8 + i % 2;
+      if (column < first || column >= end) logits[i / 2 * 4 + 2 * half + i % 2] = -kInfinity;
+    }
+  }
+}
+
+struct Softmax {
+  float reference[2] = {kLowest, kLowest};  // what is subtracted from each row's logits
+  float sum[2] = {};                        // over this lane's columns only
+
+  DEVICE void exponentiate(float (&logits)[32], float* factors) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float* row = logits + 2 * half;
+      float largest = fmaxf(row[0], row[1]);
+#pragma unroll
+      for (int i = 4; i < 32; i += 4) largest = fmaxf(largest, fmaxf(row[i], row[i + 1]));
+      const float raised = fmaxf(reference[half], __fadd_ru(max_over_lanes<1, 4>(largest), -kHeadroom));
+      const float rescale = exp2_fast(reference[half] - raised);
+      factors[upper_row() + 8 * half] = rescale;
+      reference[half] = raised;
+      sum[half] *= rescale;
+#pragma unroll
+      for (int i = 0; i < 32; i += 4) {
+        row[i] = exp2_fast(row[i] - raised);
+        row[i + 1] = exp2_fast(row[i + 1] - raised);
+        sum[half] += row[i] + row[i + 1];
+      }
+    }
+  }
+
+  DEVICE void finish(const Params& p, const Segment& segment, float* factors) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = upper_row() + 8 * half;
+      const float total = sum_over_lanes<1, 4>(sum[half]);
+      factors[row] = inverse_or_zero(total);
+      if (lane_index() % 4 == 0 && row < segment.live_rows(p)) {
+        segment.store_lse(p, row, reference[half] + __log2f(total));
+      }
+    }
+  }
+};
+
+DEVICE void store_probabilities(const float (&weights)[32], const Stage& stage) {
+  named_sync(kScorerBarrier, kGroupThreads);  // every warp has finished reading the RoPE values here
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    u32 pairs[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      pairs[i] = pack_pair<kCache>(weights[8 * step + 2 * i], weights[8 * step + 2 * i + 1]);
+    store_matrices(stage.address() + kTailOffset + fragment_offset(step), pairs);
+  }
+  fence_async_proxy();
+}
+
+DEVICE void score_segment(const Params& p, const Segment& segment, Stage& stage) {
+  const float scale = segment.logit_scale(p);
+  u32 q[kRegisterSteps][4];
+  take_queries(q, stage);
+  stage.advance();
+
+  // When keys are waiting, a scored tile is held back until the next tile's logits are nearly done. The
+  // value product then fills the tensor cores during the softmax, instead of delaying the logits.
+  u32 held = 0;
+  Softmax softmax;
+#pragma unroll 1
+  for (int left = segment.tiles; left > 0; --left) {
+    float logits[32];
+    stage.wait_until_loaded();
+    start_logits(logits, q, stage);
+    wgmma_wait<1>();
+    if (held && lane_index() == 0) barrier_arrive(held);
+    wgmma_wait<0>();
+    pin_registers(logits);
+    float* factors = claim_factors(stage);
+
+#pragma unroll
+    for (float& logit : logits) logit = __fmul_rn(logit, scale);
+    const int tile = segment.first_tile + segment.tiles - left;
+    if (segment.needs_mask(p, tile)) mask_logits(logits, p, segment, tile);
+    softmax.exponentiate(logits, factors);
+    store_probabilities(logits, stage);
+    if (left == 1) softmax.finish(p, segment, claim_factors({stage.count + 1}));
+
+    held = stage.scored();
+    stage.advance();
+    __syncwarp();
+    if (left == 1 || HANDOVER == 0 || !stage.is_loaded()) warp_arrive(held), held = 0;
+  }
+}
+
+// ---- The value warpgroups
+
+constexpr int kGroupBytes = kGroupColumns / 64 * kChunkBytes;
+
+DEVICE void multiply_rows(float (&sums)[128], float upper, float lower) {
+#pragma unroll
+  for (int i = 0; i < 128; ++i) sums[i] *= i % 4 < 2 ? upper : lower;
+}
+
+DEVICE void add_tile(float (&sums)[128], const Stage& stage, int group) {
+  const float* rescale = factors_of(stage) + upper_row();
+  if (__any_sync(kAllLanes, rescale[0] != 1 || rescale[8] != 1)) multiply_rows(sums, rescale[0], rescale[8]);
+  const u64 weights = matrix_descriptor(stage.address() + kTailOffset);
+  const u64 values = matrix_descriptor(stage.address() + group * kGroupBytes, 1024, kChunkBytes);
+  pin_registers(sums);
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kTile / 16; ++step) {
+    wgmma<TransposeB<Operands>>(sums, weights + descriptor_step(step), values + step * 16 * 128 / 16);
+  }
+  wgmma_commit();
+  wgmma_wait<0>();
+  pin_registers(sums);
+}
+
+// What a row's sums are multiplied by. A partial result is fitted to fp16's range, and its scale is stored.
+DEVICE float result_factor(const float (&sums)[128], int half, const Params& p, const Segment& segment,
+                           const Stage& stage, int group) {
+  const int row = upper_row() + 8 * half;
+  const float factor = factors_of({stage.count + 1})[row] * segment.value_scale(p);
+  if (segment.is_whole()) return factor;
+  float largest = 0x1p-110f;
+#pragma unroll
+  for (int i = 2 * half; i < 128; i += 4) largest = fmaxf(largest, fmaxf(fabsf(sums[i]), fabsf(sums[i + 1])));
+  const float step = max_over_lanes<1, 4>(largest) * 0x1p-14f;
+  if (lane_index() % 4 == 0 && row < segment.live_rows(p)) {
+    segment.store_partial_scale(p, row, group, step * factor);
+  }
+  return __fdividef(1, step);
+}
+
+// Goes through the group's own part of the last stage, so that each store to global memory is a whole row.
+DEVICE void store_result(float (&sums)[128], const Params& p, const Segment& segment, const Stage& stage,
+                         int group) {
+  named_sync(kFirstValueBarrier + group, kGroupThreads);  // every warp has finished reading the values
+  const int warp_row = 16 * warp_in_group(), rows = min(16, segment.live_rows(p) - warp_row);
+  if (rows <= 0) return;
+  const float upper = result_factor(sums, 0, p, segment, stage, group);
+  const float lower = result_factor(sums, 1, p, segment, stage, group);
+  const bool as_fp16 = p.out_is_fp16 || !segment.is_whole();
+#pragma unroll
+  for (int step = 0; step < kGroupColumns / 16; ++step) {
+    u32 pairs[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float factor = i % 2 ? lower : upper;
+      pairs[i] = pack_pair(as_fp16, sums[8 * step + 2 * i] * factor, sums[8 * step + 2 * i + 1] * factor);
+    }
+    store_matrices(stage.address() + group * kGroupBytes + fragment_offset(step), pairs);
+  }
+  __syncwarp();
+  const u8* staged = stage.data() + group * kGroupBytes + lane_index() / 8 * kChunkBytes;
+  const u64 own_row = u64(segment.result_row(p, warp_row + lane_index() % 16));
+#pragma unroll
+  for (int row = 0; row < 16; ++row) {
+    const uint4 unit = *reinterpret_cast<const uint4*>(staged + swizzled(warp_row + row, lane_index() % 8));
+    uint4* destination = reinterpret_cast<uint4*>(__shfl_sync(kAllLanes, own_row, row));
+    if (row < rows) __stcg(destination + 32 * group + lane_index(), unit);
+  }
+  fence_async_proxy();  // the copy engine writes here next
+}
+
+// The first group is also the loader: it refills each stage that it has released.
+DEVICE void sum_values(const Params& p, int group) {
+  Loader loader;
+  if (group == 0) {
+    loader.start(p);
+#pragma unroll 1
+    for (u32 count = 0; count < kStages; ++count) loader.fill(p, {count});
+  }
+  Stage stage;
+  for_each_segment([&](const Segment& segment) {
+    float sums[128] = {};
+#pragma unroll 1
+    for (int left = segment.tiles; left >= 0; --left, stage.advance()) {
+      stage.wait_until_scored();
+      if (left < segment.tiles) add_tile(sums, stage, group);  // a segment's first stage held its queries
+      if (left == 0) store_result(sums, p, segment, stage, group);
+      stage.release();
+      if (group == 0) loader.fill(p, {stage.count + kStages});
+    }
+  });
+}

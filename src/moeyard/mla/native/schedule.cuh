@@ -1,0 +1,148 @@
+// Lays all requests end to end and cuts that line evenly. Every block works out its own share.
+#pragma once
+
+#include "requests.cuh"
+#include "shape.cuh"
+
+// A request's keys. Its place on the line is measured in units of `span` tiles; an empty one takes a tile
+// too.
+struct Context {
+  int table_start = 0;  // in a flat table
+  int length, tiles, span, units;
+
+  DEVICE Context(const Params& p, int request) {
+    int listed = p.table_length;
+    if (p.table_indptr) {
+      const Range pages = range_of(p.table_indptr, p.table_indptr_is_int64, request, p.table_length);
+      table_start = pages.start, listed = pages.count;
+    }
+    length = clamp<i64>(load_index(p.seq_lens, p.seq_lens_is_int64, request), 0, listed * p.page_size);
+    units = tiles = max(ceil_div<u32>(length, kTile), 1u);
+    span = 1;
+    if (p.most_pieces) {
+      span = ceil_div<u32>(tiles, p.most_pieces);
+      if (p.least_span) span = max(p.least_span, 1 << (32 - __clz(span - 1)));
+      units = ceil_div<u32>(tiles, span);
+    }
+  }
+};
+
+// A run of units that starts at unit `unit` of request `request`.
+struct Share {
+  int request, unit, units;
+};
+
+struct Scan {
+  int warp_totals[kThreads / 32];
+  Share share;
+};
+
+// Called by the whole block. Leaves its share in `scan`, and says whether it has one.
+DEVICE bool find_share(const Params& p, Scan& scan) {
+  const int each = ceil_div<u32>(p.batch, kThreads);
+  const int first = threadIdx.x * each, end = min(first + each, p.batch);
+  int own = 0;
+#pragma unroll 1
+  for (int request = first; request < end; ++request) own += Context(p, request).units;
+
+  int through = own;
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    const int below = __shfl_up_sync(kAllLanes, through, step);
+    if (lane_index() >= step) through += below;
+  }
+  if (lane_index() == 31) scan.warp_totals[threadIdx.x / 32] = through;
+  __syncthreads();  // the warps' totals are written
+  const int warp_total = lane_index() < kThreads / 32 ? scan.warp_totals[lane_index()] : 0;
+  const u32 total = __reduce_add_sync(kAllLanes, warp_total);
+  through += __reduce_add_sync(kAllLanes, lane_index() < threadIdx.x / 32 ? warp_total : 0);
+
+  // With no more parts than units, none is empty, and so a request's pieces have consecutive numbers.
+  const u32 part = blockIdx.y, parts = min(gridDim.y, total);
+  if (part >= parts) return false;
+  const auto cut = [&](u32 index) -> int { return total / parts * index + total % parts * index / parts; };
+  int unit = cut(part) - (through - own);
+  if (unit >= 0 && unit < own) {
+    int request = first;
+#pragma unroll 1
+    for (; request + 1 < end; ++request) {
+      const int units = Context(p, request).units;
+      if (unit < units) break;
+      unit -= units;
+    }
+    scan.share = {request, unit, cut(part + 1) - cut(part)};
+  }
+  __syncthreads();  // the one thread that holds the cut has written it
+  return true;
+}
+
+// The tiles of one request that a block reduces to one result. No tiles means that the share is done.
+struct alignas(16) Segment {
+  int tiles, first_tile, length, request, table_start;
+  int first_token, queries;
+  int slot;  // of the scratch memory, or -1 if the segment is the whole request
+
+  DEVICE bool is_whole() const { return slot < 0; }
+
+  // A last tile is moved back to end where the keys end, so that it never reads unused memory.
+  DEVICE int tile_start(int tile) const { return min(tile * kTile, length - kTile); }
+
+  DEVICE int keys_seen(const Params& p, int query) const {
+    return p.causal ? min(length, length - queries + 1 + query) : length;
+  }
+
+  DEVICE bool needs_mask(const Params& p, int tile) const { return (tile + 1) * kTile > keys_seen(p, 0); }
+
+  DEVICE float value_scale(const Params& p) const {
+    return p.kv_scale ? p.kv_scale[request * p.kv_scale_stride] : 1.f;
+  }
+
+  DEVICE float logit_scale(const Params& p) const {
+    return p.log2_scale * value_scale(p) * (p.q_scale ? p.q_scale[request * p.q_scale_stride] : 1.f);
+  }
+
+  // Below, `row` counts from the block's first.
+  DEVICE int live_rows(const Params& p) const { return queries * p.heads - first_row(); }
+
+  DEVICE i64 scratch_row(const Params& p, int row) const {
+    return i64(slot) * (p.max_queries * p.heads) + first_row() + row;
+  }
+
+  DEVICE u8* result_row(const Params& p, int row) const {
+    if (!is_whole()) return p.partials + scratch_row(p, row) * (2 * kLatent);
+    return p.out + QueryRow(p, first_row() + row).offset(first_token, p.out_strides);
+  }
+
+  DEVICE void store_lse(const Params& p, int row, float log2_lse) const {
+    if (is_whole()) {
+      p.lse[i64(first_token) * p.heads + first_row() + row] = log2_lse * kLn2;
+    } else {
+      p.partial_stats[scratch_row(p, row)].x = log2_lse;
+    }
+  }
+
+  DEVICE void store_partial_scale(const Params& p, int row, int group, float scale) const {
+    (&p.partial_stats[scratch_row(p, row)].y)[group] = scale;
+  }
+};
+
+// Takes the next segment off the front of `share`. If `announce`, tells the merge kernel where it goes.
+DEVICE Segment take_segment(const Params& p, Share& share, bool announce) {
+  const Context context(p, share.request);
+  const int units = p.most_pieces ? 1 : min(share.units, context.units - share.unit);
+  const bool opens = share.unit == 0, closes = share.unit + units == context.units;
+  const int piece = p.most_pieces ? share.request * p.most_pieces + share.unit : blockIdx.y;
+  if (announce && opens) p.pieces[share.request].x = piece;
+  if (announce && closes) p.pieces[share.request].y = piece;
+
+  // Under the even split a block may close one request and open another, so it has two slots.
+  const int slot = opens && closes ? -1 : piece + (opens && !p.most_pieces ? int(gridDim.y) : 0);
+  const int first_tile = share.unit * context.span;
+  const int tiles = min(units * context.span, context.tiles - first_tile);
+  const Range queries = queries_of(p, share.request);
+  const Segment segment{
+      tiles,         first_tile, context.length, share.request, context.table_start, queries.start,
+      queries.count, slot};
+  share = {share.request + closes, closes ? 0 : share.unit + units, share.units - units};
+  return segment;
+}

@@ -1,0 +1,88 @@
+// The constants and parameters of one decode kernel.
+#pragma once
+
+#include "elements.cuh"
+#include "hopper.cuh"
+
+constexpr int kLatent = LATENT, kRope = ROPE;
+constexpr Element kCache = Element(CACHE), kQuery = Element(QUERY);
+constexpr int kRows = ROWS;  // query rows of one block
+constexpr int kStages = STAGES;
+constexpr int kCluster = CLUSTER;  // blocks with different rows that share each load
+constexpr bool kGather = GATHER;   // copy token by token, for pages that do not hold whole tiles
+
+constexpr bool kScaled = kCache == kScaledFp8;
+constexpr bool kByteCache = kCache == kFp8 || kScaled;
+constexpr int kLatentBytes = kLatent * (kByteCache ? 1 : 2);
+constexpr int kRopeBytes = kRope * (kCache == kFp8 ? 1 : 2);
+
+// A stage holds one tile of tokens as chunks of 128 swizzled bytes a token: the latent chunks, then a
+// tail chunk. The tail brings the RoPE values and, once they are scored, carries the probabilities.
+constexpr int kTile = 64;
+constexpr int kChunkBytes = kTile * 128;
+constexpr int kLatentChunks = kLatentBytes / 128;
+constexpr int kTailOffset = kLatentChunks * kChunkBytes;
+constexpr int kScalesOffset = kTailOffset + kChunkBytes;
+constexpr int kScalesBytes = kScaled ? kTile * 16 : 0;
+constexpr int kStageBytes = kScalesOffset + kScalesBytes;
+
+constexpr int kGroupThreads = 128, kGroupWarps = 4;
+// A 16-bit cache leaves no registers for a loader warpgroup, so there the first value group loads.
+constexpr int kThreads = (kByteCache ? 4 : 3) * kGroupThreads;
+constexpr int kGroupColumns = 256;  // of the output, for each value warpgroup
+constexpr int kValueGroups = kLatent / kGroupColumns;
+
+// Strides count bytes. Scratch memory has one slot for each piece of a split request.
+struct Params {
+  TensorMap latent_map;
+  TensorMap rope_map;
+  TensorMap scales_map;
+  const u8* q_latent;
+  const u8* q_rope;
+  const u8* kv_latent;
+  const u8* kv_rope;
+  i64 q_latent_strides[2];
+  i64 q_rope_strides[2];
+  i64 kv_latent_strides[2];
+  i64 kv_rope_strides[2];
+  const void* table;
+  const void* table_indptr;
+  const void* seq_lens;
+  const void* qo_indptr;
+  const float* q_scale;
+  const float* kv_scale;
+  i64 table_stride;
+  u8* out;
+  i64 out_strides[2];
+  float* lse;
+  u8* partials;           // fp16 [slots, rows, latent]
+  float4* partial_stats;  // [slots, rows]: lse in base 2, then the scale of each value group's columns
+  int2* pieces;           // [batch]: the numbers of each request's first and last piece
+  u64 cache_policy;
+  int table_length;
+  int q_scale_stride;
+  int kv_scale_stride;
+  int batch;
+  int tokens;
+  int heads;
+  u32 head_reciprocal;
+  int max_queries;
+  int pages;
+  int page_size;
+  int most_pieces;  // of one request; 0 lets the even split decide
+  int least_span;   // if not 0, a piece's tiles are this times a power of two
+  float log2_scale;
+  bool causal;
+  bool out_is_fp16;
+  bool table_is_int64;
+  bool table_indptr_is_int64;
+  bool seq_lens_is_int64;
+  bool qo_indptr_is_int64;
+};
+
+DEVICE int first_row() { return blockIdx.x * kRows; }
+DEVICE int warp_in_group() { return thread_index() / 32 % kGroupWarps; }
+DEVICE int thread_in_group() { return thread_index() % kGroupThreads; }
+
+// Where the 16-byte `unit` of `row` lies in a chunk.
+DEVICE u32 swizzled(int row, int unit) { return row * 128 + ((unit ^ (row & 7)) << 4); }

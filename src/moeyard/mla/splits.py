@@ -1,0 +1,39 @@
+"""How requests are cut into pieces, and the scratch memory that the pieces' results need.
+
+All requests lie end to end on a line, measured in units. Under the even split a unit is a tile, each part
+of the GPU takes an equal run of the line, and a request has one piece for each part that it touches.
+Otherwise a unit is a piece, whose tiles depend on the request's own length alone.
+"""
+
+from dataclasses import dataclass
+
+from moeyard.runtime.arithmetic import ceil_div
+
+TILE = 64  # tokens
+MOST_SPLITS = 256
+_INVARIANT_LEAST_SPAN = 8
+
+
+@dataclass(frozen=True)
+class SplitRule:
+    most_pieces: int = 0  # of one request; 0 is the even split
+    least_span: int = 0  # if not 0, a piece's tiles are this times a power of two
+
+    @classmethod
+    def of(cls, num_splits: int | None, batch_invariant: bool, heads: int) -> "SplitRule":
+        if num_splits is not None:
+            return cls(num_splits)
+        if batch_invariant:
+            # A piece's result grows with the heads, and so many heads get few pieces.
+            return cls(min(max(512 // heads, 4), 32), _INVARIANT_LEAST_SPAN)
+        return cls()
+
+    def slots(self, batch: int, parts: int) -> int:
+        """Under the even split a part may close one request and open another."""
+        if self.most_pieces == 1:
+            return 0
+        return batch * self.most_pieces if self.most_pieces else 2 * parts
+
+    def merge_length(self, batch: int, parts: int, context: int) -> int:
+        """How many pieces a merge is shaped for. That orders its sums, so fixed splits ignore the batch."""
+        return self.most_pieces or min(ceil_div(parts, batch), max(ceil_div(context, TILE), 1))

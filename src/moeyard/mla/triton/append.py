@@ -1,0 +1,80 @@
+"""Adds tokens to the cache, one program a token, with the bits of the torch backend."""
+
+import torch
+import triton
+import triton.language as tl
+
+from moeyard.formats.triton_encode import encode_row
+from moeyard.mla.layouts import FP8, FP8_LARGEST, LEAST_SCALE, SCALE_GROUP, Rows
+from moeyard.mla.triton.operands import block_of, launching_on
+
+_FP8_LARGEST, _LEAST_SCALE, _SCALE_GROUP = map(tl.constexpr, (FP8_LARGEST, LEAST_SCALE, SCALE_GROUP))
+
+
+@triton.jit
+def _load(row: tl.tensor, scale: tl.tensor, width: tl.constexpr, block: tl.constexpr) -> tl.tensor:
+    columns = tl.arange(0, block)
+    return tl.div_rn(tl.load(row + columns, mask=columns < width, other=0.0).to(tl.float32), scale)
+
+
+@triton.jit
+def _store(row: tl.tensor, values: tl.tensor, width: tl.constexpr) -> None:
+    if row.dtype.element_ty == tl.uint8:
+        saturated = tl.minimum(tl.maximum(values, -_FP8_LARGEST), _FP8_LARGEST)
+        values = tl.where(values == values, encode_row(saturated, tl.full([], 1.0, tl.float32)), 0x7F)
+    columns = tl.arange(0, values.shape[0])
+    tl.store(row + columns, values, mask=columns < width)
+
+
+@triton.jit(
+    do_not_specialize=["slot_count", "scale_stride"], do_not_specialize_on_alignment=["slots", "kv_scale"]
+)
+def append_kernel(
+    kv: tuple,
+    kv_strides: tuple,
+    new: tuple,
+    new_strides: tuple,
+    slots: tl.tensor,
+    kv_scale: tl.tensor,
+    scale_stride: tl.tensor,
+    slot_count: tl.tensor,
+    page_size: tl.constexpr,
+    widths: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + token).to(tl.int64)
+    if (slot >= 0) & (slot < slot_count):
+        page, row = slot // page_size, slot % page_size
+        offset = page * kv_strides[0] + row * kv_strides[1]
+        scale = 1.0 if kv_scale is None else tl.load(kv_scale + token * scale_stride)
+        latent = _load(new[0] + token * new_strides[0], scale, widths[0], widths[2])
+        if kv[2] is not None:
+            groups = tl.reshape(latent, [widths[2] // _SCALE_GROUP, _SCALE_GROUP])
+            largest = tl.max(tl.where(groups == groups, tl.abs(groups), 0.0), 1)
+            scales = tl.maximum(largest * (1 / _FP8_LARGEST), _LEAST_SCALE)
+            tl.store(kv[2] + offset // 4 + tl.arange(0, scales.shape[0]), scales)
+            latent = tl.reshape(tl.div_rn(groups, scales[:, None]), [widths[2]])
+        _store(kv[0] + offset, latent, widths[0])
+        if widths[1] > 0:
+            rope = _load(new[1] + token * new_strides[1], scale, widths[1], widths[3])
+            _store(kv[1] + page * kv_strides[2] + row * kv_strides[3], rope, widths[1])
+
+
+def append(
+    kv: Rows, latent: torch.Tensor, rope: torch.Tensor, slots: torch.Tensor, kv_scale: torch.Tensor | None
+) -> None:
+    parts = [part.view(torch.uint8) if part.dtype == FP8 else part for part in (kv.latent, kv.rope)]
+    pages, page_size, _ = kv.latent.shape
+    with launching_on(slots.device):
+        append_kernel[(len(slots),)](
+            (*parts, kv.scales),
+            (*kv.latent.stride()[:2], *kv.rope.stride()[:2]),
+            (latent, rope),
+            (latent.stride(0), rope.stride(0)),
+            slots,
+            kv_scale,
+            0 if kv_scale is None else kv_scale.stride(0),
+            pages * page_size,
+            page_size,
+            (*kv.widths, *map(block_of, kv.widths)),
+        )

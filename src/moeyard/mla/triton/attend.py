@@ -1,0 +1,155 @@
+"""Attention of one tile of query rows over a run of one request's keys.
+
+No operand is rounded. Each is widened to the type of the products, or is the sum of two terms of it.
+"""
+
+import triton
+import triton.language as tl
+
+LOWEST = tl.constexpr(-3e38)  # finite, so that a row with no keys never computes inf - inf
+_SCALE_GROUPS = tl.constexpr(4)
+
+
+@triton.jit
+def _widened(values: tl.tensor) -> tl.tensor:
+    """Bytes stand for fp8 on GPUs that have no such type. Its bits, moved into an fp16, spell 2^-8 of it."""
+    if values.dtype == tl.uint8:
+        bits = values.to(tl.uint16)
+        bits = tl.where(bits & 0x7F == 0x7F, 0x7E00, (bits & 0x7F) << 7 | (bits & 0x80) << 8)
+        values = (bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256).to(tl.float16)
+    elif values.dtype.is_fp8():
+        values = values.to(tl.float16)
+    return values
+
+
+@triton.jit
+def _load_rows(rows: tl.tensor, present: tl.tensor, width: tl.constexpr, block: tl.constexpr) -> tl.tensor:
+    columns = tl.arange(0, block)[None, :]
+    mask = present[:, None] if width == block else present[:, None] & (columns < width)
+    return tl.load(rows[:, None] + columns, mask=mask, other=0.0)
+
+
+@triton.jit
+def load_queries(
+    latent_rows: tl.tensor, rope_rows: tl.tensor, live: tl.tensor, widths: tl.constexpr, product: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The two parts, and for each row the factor that undoes their scaling."""
+    latent = _load_rows(latent_rows, live, widths[0], widths[2])
+    rope = _load_rows(rope_rows, live, widths[1], widths[3])
+    factor = tl.full(live.shape, 1.0, tl.float32)
+    if latent.dtype == tl.bfloat16 and product == tl.float16:
+        # A power of two moves each row's largest value to fp16's top binade.
+        latent, rope = latent.to(tl.float32), rope.to(tl.float32)
+        largest = tl.maximum(tl.max(tl.abs(latent), 1), tl.max(tl.abs(rope), 1))
+        exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 16)
+        up = ((2 * 127 + 15 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
+        factor = ((exponent - 15) << 23).to(tl.float32, bitcast=True)
+        latent, rope = (latent * up).to(product), (rope * up).to(product)
+    elif latent.dtype.primitive_bitwidth == 8 and not product.is_fp8():
+        latent, rope = _widened(latent).to(product), _widened(rope).to(product)
+    return latent, rope, factor
+
+
+@triton.jit
+def _remainder(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return (values.to(tl.float32) - values.to(dtype).to(tl.float32)).to(dtype)
+
+
+@triton.jit
+def _add_product(left: tl.tensor, right: tl.tensor, sums: tl.tensor, product: tl.constexpr) -> tl.tensor:
+    """An operand of another type is taken as two terms, which hold 16 bits of it."""
+    sums = tl.dot(left.to(product), right.to(product), sums)
+    if left.dtype != product:
+        sums = tl.dot(_remainder(left, product), right.to(product), sums)
+    if right.dtype != product:
+        sums = tl.dot(left.to(product), _remainder(right, product), sums)
+    return sums
+
+
+@triton.jit
+def _load_keys(
+    cache: tuple,
+    table: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    widths: tl.constexpr,
+    paging: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Tokens from `end` on, and pages outside the cache, read as zeros."""
+    latent_base, rope_base, scales_base, pages, strides = cache
+    page_size: tl.constexpr = paging[0]
+    step: tl.constexpr = paging[1]
+    position = start + tl.arange(0, step)
+    if page_size % step == 0:
+        page = tl.load(table + start // page_size).to(tl.int64)
+        row = (start % page_size + tl.arange(0, step)).to(tl.int64)
+    else:
+        page = tl.load(table + position // page_size, mask=position < end, other=-1).to(tl.int64)
+        row = (position % page_size).to(tl.int64)
+    in_cache = (page >= 0) & (page < pages)
+    if paging[2]:
+        # Descriptors become asynchronous block copies, on GPUs that have them.
+        page, first = tl.where(in_cache, page, 0), start % page_size
+        filled = tl.where(in_cache, tl.minimum(first + end - start, page_size), 0)
+        latent = tl.make_tensor_descriptor(
+            latent_base + page * strides[0], [filled, widths[0]], [strides[1], 1], [step, widths[2]]
+        ).load([first, 0])
+        rope = tl.make_tensor_descriptor(
+            rope_base + page * strides[2], [filled, widths[1]], [strides[3], 1], [step, widths[3]]
+        ).load([first, 0])
+    else:
+        present = (position < end) & in_cache
+        offset = page * strides[0] + row * strides[1]
+        latent = _load_rows(latent_base + offset, present, widths[0], widths[2])
+        rope = _load_rows(rope_base + page * strides[2] + row * strides[3], present, widths[1], widths[3])
+        if scales_base is not None:
+            scales = _load_rows(scales_base + offset // 4, present, _SCALE_GROUPS, _SCALE_GROUPS)
+            groups = tl.reshape(
+                _widened(latent).to(tl.float32), [step, _SCALE_GROUPS, widths[2] // _SCALE_GROUPS]
+            )
+            latent = tl.reshape(groups * scales[:, :, None], [step, widths[2]])
+    return latent, rope
+
+
+@triton.jit
+def attend(
+    q_latent: tl.tensor,
+    q_rope: tl.tensor,
+    scale: tl.tensor,
+    keys_seen: tl.tensor,
+    cache: tuple,
+    table: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    widths: tl.constexpr,
+    paging: tl.constexpr,
+    product: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The normalized result, and its lse in base 2.
+
+    `widths` is (latent, rope, and each as a block), and `paging` is (page size, step, use descriptors).
+    """
+    rows: tl.constexpr = q_latent.shape[0]
+    step: tl.constexpr = paging[1]
+    weight_type: tl.constexpr = tl.bfloat16 if product == tl.bfloat16 else tl.float16
+    headroom: tl.constexpr = 0.0 if product == tl.bfloat16 else 14.0  # keeps small weights alive in fp16
+    largest = tl.full([rows], LOWEST, tl.float32)
+    total = tl.zeros([rows], tl.float32)
+    sums = tl.zeros([rows, widths[2]], tl.float32)
+    for first in range(start, end, step):
+        latent, rope = _load_keys(cache, table, first, end, widths, paging)
+        values = _widened(latent)
+        if not product.is_fp8():
+            latent, rope = values, _widened(rope)
+        logits = _add_product(q_latent, tl.trans(latent), tl.zeros([rows, step], tl.float32), product)
+        if widths[1] > 0:
+            logits = _add_product(q_rope, tl.trans(rope), logits, product)
+        seen = (first + tl.arange(0, step))[None, :] < keys_seen[:, None]
+        logits = tl.where(seen, logits * scale[:, None], -float("inf"))
+
+        raised = tl.maximum(largest, tl.max(logits, 1))
+        rescale = tl.exp2(largest - raised)
+        weights = tl.exp2(logits - raised[:, None] + headroom)
+        largest, total = raised, total * rescale + tl.sum(weights, 1)
+        sums = _add_product(weights.to(weight_type), values, sums * rescale[:, None], weight_type)
+    return sums * tl.where(total == 0, 0.0, 1 / total)[:, None], largest + (tl.log2(total) - headroom)
