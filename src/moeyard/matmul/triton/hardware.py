@@ -18,7 +18,8 @@ def hardware_of(arch: str) -> Hardware:
     is_recent = tuple(int(part) for part in triton.__version__.split(".")[:2]) >= (3, 8)
     if arch.startswith("sm_"):
         number = int(arch.removeprefix("sm_"))
-        pipelines = ("pointers", "async", "tma") if number >= 90 else ("pointers", "async")
+        has_tma = number >= 90 and (number < 120 or is_recent)  # older Triton emulates it on sm_120
+        pipelines = ("pointers", "async", "tma") if has_tma else ("pointers", "async")
         return Hardware(pipelines, number >= 89, number >= 100, 100 <= number < 120)
     if arch == "gfx950":
         return Hardware(has_fp8=True, scales_blocks=True, scales_mixed_widths=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from moeyard.matmul.space import HALF_FORMATS, Config, Problem, row_bytes
 from moeyard.matmul.triton.hardware import hardware_of
-from moeyard.runtime.arithmetic import ceil_div
+from moeyard.runtime.arithmetic import ceil_div, next_power_of_two
 from moeyard.runtime.device import DeviceInfo
 
 SPLITS = (1, 2, 4, 8)
@@ -86,16 +86,18 @@ def choose(problem: Problem, info: DeviceInfo) -> TritonConfig:
     if problem.batch_invariant:
         problem = problem._replace(m=_INVARIANT_ROWS, expected_rows=_INVARIANT_ROWS)
     method = methods(problem, info)[0]
-    options = [
-        each for each in candidates(problem, info) if each.method == method and each.epilogue == "direct"
-    ]
-    return min(
-        options,
-        key=lambda config: (
-            config.block_m < min(problem.expected_rows, 128),
-            config.block_m,
-            config.pipeline != "async",
-        ),
+    tile = _default_tile(problem, info, method)
+    pipelines = hardware_of(info.arch).pipelines
+    pipeline = pipelines[-1] if tile.block_m >= 64 else "async"
+    # Short tiles need several programs on each SM to keep enough bytes in flight.
+    room = info.sm_count * (4 if tile.block_m <= 32 else 1)
+    tiles = _tile_count(problem, tile.block_m, tile.block_n)
+    split_k = max(each for each in _splits(problem, tile, info) if each == 1 or each * tiles <= room)
+    is_large = tile.block_m == tile.block_n == 128 and split_k == 1
+    epilogue = _DESCRIPTOR_EPILOGUES.get(pipeline, "direct") if is_large else "direct"
+    config = TritonConfig(method, *tile, 0, split_k, pipeline, epilogue)
+    return _deepest(problem, info, config) or replace(
+        config, stages=1, pipeline="pointers", epilogue="direct"
     )
 
 
@@ -120,11 +122,21 @@ def shared_bytes(problem: Problem, config: TritonConfig) -> int:
     total = config.stages * (a_tile + w_tile) + 1024
     if config.method == "bf16" and problem.a_format != "bf16":
         total += config.block_m * config.block_k * (4 if problem.a_format == "fp16" else 2)
-    if config.method == "fp8":
-        total += config.block_n * config.block_k
+    if config.method in ("fp8", "scaled"):  # operands may be laid out again, a byte an element
+        total += (config.block_n + config.block_m * (config.method == "scaled")) * config.block_k
     if config.epilogue != "direct":
         total += config.block_m * config.block_n * problem.out_dtype.itemsize
     return total
+
+
+def _default_tile(problem: Problem, info: DeviceInfo, method: str) -> TileShape:
+    # Without Hopper's shared memory and asynchronous tensor cores, taller tiles spill or do not fit.
+    tallest = 128 if info.arch in ("sm_90", "sm_100") or method == "scaled" else 64
+    block_m = min(max(next_power_of_two(problem.expected_rows), 16), tallest)
+    is_wide = method == "scaled" or (block_m >= 64 and _tile_count(problem, block_m, 128) >= info.sm_count)
+    if info.arch == "sm_100" or is_wide:  # sm_100's own matrix instructions start at 128 rows
+        return TileShape(block_m, 128, 128, 8 if block_m >= 64 else 4)
+    return TileShape(block_m, 64, 128, 4)
 
 
 def _tile_count(problem: Problem, block_m: int, block_n: int) -> int:

@@ -1,0 +1,134 @@
+"""Compiles the default Triton kernels for GPUs that are not here, and reads their machine code.
+
+Triton compiles nothing in a process that interprets, so this file runs itself in another.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+
+import pytest
+import torch
+import triton
+
+import moeyard as my
+from moeyard.formats.encode import empty_quantized
+from moeyard.matmul.api import prepare
+from moeyard.matmul.layouts import layout_for
+from moeyard.matmul.triton import gemm, space
+from moeyard.matmul.triton.hardware import hardware_of
+from moeyard.matmul.weight import pack_as
+from moeyard.quant.rows import rows_of
+from moeyard.quant.triton import streaming
+from moeyard.runtime.device import DeviceInfo
+from moeyard.runtime.triton_offline import compiling_for
+
+SHARED_KB = {
+    "sm_80": 163,
+    "sm_90": 227,
+    "sm_100": 227,
+    "sm_120": 99,
+    "gfx942": 64,
+    "gfx950": 160,
+    "gfx1250": 320,
+}
+CASES = {"decode": ("bf16", "mxfp4", 4), "a8w4": ("mxfp8", "mxfp4", 64), "fp4": ("mxfp4", "mxfp4", 512)}
+# The instructions that each case must use, as patterns.
+WANTED = {
+    "sm_80": dict.fromkeys(CASES, (r"HMMA\.\w+\.F32\.BF16", "LDGSTS")),
+    "sm_90": {"decode": ("HGMMA",), "a8w4": ("HGMMA",), "fp4": ("HGMMA", "UTMALDG")},
+    "sm_100": {"decode": ("UTCHMMA",), "a8w4": ("UTCQMMA",), "fp4": ("UTCOMMA", "UTMALDG")},
+    "sm_120": {"decode": ("HMMA",), "a8w4": ("HMMA",), "fp4": (r"OMMA\.SF",)},
+    "gfx942": dict.fromkeys(CASES, (r"v_mfma_f32_\w+_bf16",)),
+    "gfx950": {"decode": (r"v_mfma_f32_\w+_bf16",), "a8w4": ("v_mfma_scale",), "fp4": ("v_mfma_scale",)},
+    "gfx1250": {
+        "decode": (r"v_wmma_f32_\w+_bf16",),
+        "a8w4": ("v_wmma_scale",),
+        "fp4": ("v_wmma_scale", "tensor_load_to_lds"),
+    },
+}
+DESCRIPTOR_STORES = {"sm_90": "UTMASTG", "gfx1250": "tensor_store_from_lds"}
+
+
+def describe(kernel):
+    if "amdgcn" in kernel.asm:
+        code = kernel.asm["amdgcn"]
+        spilled = re.search(r"\.vgpr_spill_count:\s+(\d+)", code)[1]
+    else:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(kernel.asm["cubin"])
+            file.flush()
+            command = [triton.knobs.nvidia.nvdisasm.path, "-c", file.name]
+            code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        spilled = len(re.findall(r"\bSTL\b", code))
+    words = " ".join(sorted(set(re.findall(r"[\w.]+", code))))
+    return {"words": words, "spilled": int(spilled), "shared": kernel.metadata.shared}
+
+
+def compile_gemm(arch, a_format, w_format, rows, wanted=None):
+    info = DeviceInfo(arch, arch, 4, SHARED_KB[arch] << 10, 64 if arch.startswith("gfx9") else 32)
+    x = torch.randn(4 * rows, 512)
+    a = x.bfloat16() if a_format == "bf16" else my.quantize(x, a_format)
+    w = pack_as(my.quantize(torch.randn(4, 512, 512), w_format), layout_for(arch))
+    problem, operands, _ = prepare(a, w, grouping="offsets", row_index=torch.arange(5) * rows)
+    config = next(filter(wanted, space.candidates(problem, info))) if wanted else space.choose(problem, info)
+    with compiling_for(arch) as kernels:
+        gemm.launch(problem, operands, config, info)
+    return describe(kernels[0]) | {"estimate": space.shared_bytes(problem, config)}
+
+
+def compile_quantize(arch):
+    x = torch.randn(4, 512).bfloat16()
+    with compiling_for(arch) as kernels:
+        for format in ("mxfp4", "fp8_row"):
+            streaming.launch(x, rows_of(x, join=False), empty_quantized(x.shape, format, x.device), "floor")
+    return [describe(kernel) for kernel in kernels]
+
+
+def compile_all(arch):
+    report = {name: compile_gemm(arch, *case) for name, case in CASES.items()}
+    if arch in DESCRIPTOR_STORES:
+        report["store"] = compile_gemm(
+            arch, *CASES["a8w4"], wanted=lambda config: config.epilogue != "direct"
+        )
+    return report | {"quantize": compile_quantize(arch)}
+
+
+@pytest.fixture(scope="module")
+def reports():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    result = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-4000:]
+    return json.loads(result.stdout)
+
+
+def report_of(reports, arch):
+    if arch not in reports:
+        pytest.skip(f"this Triton cannot build for {arch}")
+    return reports[arch]
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("arch", SHARED_KB)
+def test_the_default_uses_the_hardware_and_fits_it(reports, arch, case):
+    kernel = report_of(reports, arch)[case]
+    assert [pattern for pattern in WANTED[arch][case] if not re.search(pattern, kernel["words"])] == []
+    assert kernel["spilled"] == 0
+    assert kernel["shared"] <= kernel["estimate"] <= SHARED_KB[arch] << 10
+
+
+@pytest.mark.parametrize("arch", DESCRIPTOR_STORES)
+def test_descriptor_epilogues_use_the_copy_engine(reports, arch):
+    assert DESCRIPTOR_STORES[arch] in report_of(reports, arch)["store"]["words"]
+
+
+@pytest.mark.parametrize("arch", SHARED_KB)
+def test_quantize_builds_without_spills(reports, arch):
+    assert [kernel["spilled"] for kernel in report_of(reports, arch)["quantize"]] == [0, 0]
+
+
+if __name__ == "__main__":
+    print(json.dumps({arch: compile_all(arch) for arch in SHARED_KB if hardware_of(arch).pipelines}))
