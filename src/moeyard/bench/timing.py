@@ -1,6 +1,5 @@
 """How ops are timed, and the floors that no kernel can beat."""
 
-import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -54,10 +53,6 @@ def replay_us(graph: torch.cuda.CUDAGraph) -> float:
     marks[-1].synchronize()
     times = [1e3 * marks[index].elapsed_time(marks[index + 1]) for index in range(REPLAYS)]
     return statistics.median(times[WARM_UP_REPLAYS:])
-
-
-def geometric_mean(values: Sequence[float]) -> float:
-    return statistics.geometric_mean(values) if values else math.nan
 
 
 def _wall_us(call: Callable[[], object]) -> float:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
+import torch
 import typer
 from rich import box
 from rich.console import Console
@@ -30,9 +31,9 @@ def print_json(result: Any) -> None:
 
 
 def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(*map(Text, headers), title=Text(title), title_justify="left", box=box.SIMPLE_HEAD)
-    for column in table.columns:
-        column.overflow = "fold"
+    table = Table(title=Text(title), title_justify="left", box=box.SIMPLE_HEAD)
+    for header in headers:
+        table.add_column(Text(header), overflow="fold")
     for row in rows:
         table.add_row(*(Text(str(cell)) for cell in row))
     # A pipe has no width to fit.
@@ -47,3 +48,8 @@ def _finite(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
     return value
+
+
+def is_first_rank() -> bool:
+    """Under torchrun every rank computes the result, and one prints it."""
+    return not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0

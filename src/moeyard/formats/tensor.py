@@ -72,5 +72,9 @@ class QuantizedTensor:
         target = torch.device(device)  # refuses a dtype, which would garble the bytes
         return QuantizedTensor(self.data.to(target), self.scales.to(target), self.format)
 
+    def __reduce__(self) -> tuple[type, tuple[torch.Tensor, torch.Tensor, str]]:
+        # As bytes: torch pickles fp8 tensors, but cannot load them again.
+        return QuantizedTensor, (self.data.view(torch.uint8), self.scales, self.format)
+
     def __repr__(self) -> str:
         return f"QuantizedTensor({self.format!r}, shape={list(self.shape)}, device='{self.device}')"

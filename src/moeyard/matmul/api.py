@@ -122,10 +122,8 @@ def prepare(
     out = _checked_output(out, out_dtype, (*data.shape[:-1], n), device)
 
     expected_rows = max(1, min(expected_rows, m))
-    problem = Problem(
-        m, n, k, experts, grouping, expected_rows, a_format, w.format, out.dtype, w.layout.name, w.scale_range,
-        bool(batch_invariant),
-    )  # fmt: skip
+    formats = a_format, w.format, out.dtype, w.layout.name, w.scale_range
+    problem = Problem(m, n, k, experts, grouping, expected_rows, *formats, bool(batch_invariant))
     data = with_aligned_rows(data.detach())
     if grouping == "counts":
         return problem, Operands(data, scales, w, out, bias, row_index), out

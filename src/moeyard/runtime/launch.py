@@ -11,6 +11,7 @@ import torch
 from moeyard.runtime.compiler import compile_kernel
 from moeyard.runtime.device import device_info
 from moeyard.runtime.driver import checked, cu
+from moeyard.runtime.overlap import is_allowed as overlap_is_allowed
 from moeyard.runtime.params import param_layout
 from moeyard.runtime.source import KernelSource
 
@@ -57,7 +58,9 @@ class Kernel:
         touches global memory.
         """
         stream = torch._C._cuda_getCurrentRawStream(self._device_index)
-        config = _launch_config(grid, threads, shared_bytes, cluster, overlap and overlap_allowed, stream)
+        config = _launch_config(
+            grid, threads, shared_bytes, cluster, overlap and overlap_is_allowed.get(), stream
+        )
         arguments = (ctypes.c_char_p * 1)(self._layout.pack(params))
         self._call(cu.cuLaunchKernelEx, config, self._function, ctypes.addressof(arguments), 0)
 
@@ -73,10 +76,6 @@ class Kernel:
             return checked(function(*arguments))
         finally:
             cu.cuCtxPopCurrent()
-
-
-# Benchmarks clear this to report times without programmatic dependent launch.
-overlap_allowed = True
 
 
 @functools.cache

@@ -1,0 +1,3 @@
+from moeyard.cli.main import main
+
+main()

@@ -1,0 +1,45 @@
+"""The `moeyard` command: its subcommands, and how their errors reach the user."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import moeyard
+from moeyard.cli.bench import bench
+from moeyard.cli.demo import demo
+from moeyard.cli.doctor import doctor
+from moeyard.cli.generate import generate
+from moeyard.cli.output import errors
+from moeyard.cli.profile import profile
+from moeyard.cli.quantize import quantize
+from moeyard.cli.verify import verify
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for command in (demo, generate, quantize, verify, bench, profile, doctor):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(moeyard.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """GPU kernels for serving DeepSeek-style models."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="moeyard")
+    except (ValueError, TypeError, OSError, RuntimeError) as error:
+        errors.print(f"error: {error}", soft_wrap=True)
+        sys.exit(1)

@@ -1,0 +1,75 @@
+"""`moeyard verify`: every op and backend against its reference, on this machine."""
+
+import dataclasses
+import importlib
+from collections.abc import Iterator
+from typing import Annotated
+
+import torch
+import typer
+
+from moeyard.cli.output import DeviceOption, JsonOption, console, is_first_rank, print_json, print_table
+from moeyard.cli.progress import progress_bar
+from moeyard.runtime import settings
+from moeyard.runtime.backends import BackendError, why_unavailable
+from moeyard.runtime.checks import check_choice
+from moeyard.runtime.device import device_info, resolve_device
+from moeyard.testing.accuracy import Check
+
+
+def verify(
+    ops: Annotated[
+        list[str] | None, typer.Argument(help=f"Any of {', '.join(settings.OPS)}. The default is all.")
+    ] = None,
+    backend: Annotated[
+        str | None, typer.Option(help="Only this one. The default is all that can run.")
+    ] = None,
+    device: DeviceOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Check each op on each available backend against the reference. Exits with 1 on a mismatch."""
+    target = resolve_device(device)
+    for op in ops or ():
+        check_choice("op", op, settings.OPS)
+    work = [(op, name) for op in ops or settings.OPS for name in _backends(op, backend, target)]
+    if settings.triton_is_interpreted() and any(name == "triton" for _, name in work):
+        importlib.import_module("moeyard.testing.interpreter").install()
+
+    checks: list[Check] = []
+    with progress_bar("Checking", shown=not json) as report:
+        for done, (op, name) in enumerate(work):
+            report(done, len(work))
+            checks += importlib.import_module(f"moeyard.testing.{op}").checks(target, name)
+    if not checks:
+        raise BackendError(f"the {backend} backend runs none of these ops on {target}")
+    if is_first_rank():
+        _report(checks, device_info(target).name, json)
+    if not all(check.passed for check in checks):
+        raise typer.Exit(1)
+
+
+def _backends(op: str, named: str | None, device: torch.device) -> Iterator[str]:
+    if named is not None:
+        check_choice("backend", named, settings.backends_of("ep"))
+        if reason := why_unavailable(named, device):
+            raise BackendError(f"the {named} backend cannot run: {reason}")
+    for name in settings.backends_of(op):
+        if named in (None, name) and why_unavailable(name, device) is None:
+            yield name
+
+
+def _report(checks: list[Check], device_name: str, as_json: bool) -> None:
+    failed = sum(not check.passed for check in checks)
+    if as_json:
+        results = [dataclasses.asdict(check) | {"passed": check.passed} for check in checks]
+        print_json({"device": device_name, "passed": not failed, "checks": results})
+        return
+    print_table(
+        f"Against the reference, on {device_name}",
+        ("op", "backend", "case", "error", "limit", "result"),
+        (
+            (c.op, c.backend, c.case, f"{c.error:.1e}", f"{c.limit:.1e}", "ok" if c.passed else "MISMATCH")
+            for c in checks
+        ),
+    )
+    console.print(f"{len(checks) - failed} of {len(checks)} checks passed")

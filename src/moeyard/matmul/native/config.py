@@ -1,0 +1,110 @@
+"""A configuration of the native GEMM, and what it takes of an SM."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from moeyard.formats.numbers import format_named
+from moeyard.matmul.layouts import PANEL_K, STRIP_ROWS, panel_bytes
+from moeyard.matmul.native.route import route_for
+from moeyard.matmul.space import Config, Problem
+from moeyard.runtime.arithmetic import ceil_div, next_power_of_two
+
+_REGISTERS_PER_LANE = 512  # of each of an SM's four schedulers
+_FRAGMENT_BYTES = 512
+
+
+@dataclass(frozen=True)
+class NativeConfig(Config):
+    tokens: int  # rows of activations in a tile
+    row_groups: int  # warpgroups side by side along the weight's rows
+    strips: int = 1  # of 64 weight rows, for each warpgroup
+    k_groups: int = 1  # slices of K within a block
+    split: int = 1  # blocks of a cluster that share K
+    multicast: int = 1  # blocks of a cluster that share their tokens
+    stages: int = 4
+    blocks: int = 1  # that fit on an SM together
+    epilogue: str = "direct"  # or "tma"
+
+    @property
+    def backend(self) -> str:
+        return "native"
+
+    @property
+    def tile_strips(self) -> int:
+        return self.row_groups * self.strips
+
+    @property
+    def slices(self) -> int:
+        return self.k_groups * self.split
+
+    @property
+    def cluster(self) -> int:
+        return self.split * self.multicast
+
+    @property
+    def consumers(self) -> int:
+        return self.row_groups * self.k_groups
+
+
+class Registers(NamedTuple):
+    producer_warps: int
+    consumer: int  # for each thread, once the producers have given up theirs; 0 if they need not
+    producer: int
+
+
+def registers(problem: Problem, config: NativeConfig) -> Registers | None:
+    """How the block's registers are divided, or None if its consumers would spill."""
+    sums = config.strips * config.tokens // 2
+    words = 8 if problem.w_format == "mxfp4" else 16
+    if route_for(problem).operand == "fp8_row":
+        needed = sums + config.tokens // (4 if config.tokens > 128 else 2) + 16 + 30
+    else:
+        needed = sums + config.strips * (16 + words + 4) + 28
+    warps = config.blocks * (4 * config.consumers + config.k_groups)
+    if needed <= _REGISTERS_PER_LANE // ceil_div(warps, 4) // 8 * 8:
+        return Registers(config.k_groups, 0, 0)
+    # Registers move between whole warpgroups, within what the block was launched with.
+    groups = config.consumers + 1
+    pool = _REGISTERS_PER_LANE // (groups * config.blocks) // 8 * 8 * groups
+    for producer in (40, 32, 24):
+        consumer = min(240, (pool - producer) // config.consumers // 8 * 8)
+        if needed <= consumer:
+            return Registers(4, consumer, producer)
+    return None
+
+
+def table_experts(problem: Problem) -> int:
+    return 0 if problem.grouping == "dense" else max(32, next_power_of_two(problem.experts))
+
+
+def token_panels(problem: Problem) -> int:
+    return ceil_div(problem.k, PANEL_K) * route_for(problem).planes
+
+
+def stage_bytes(problem: Problem, config: NativeConfig) -> int:
+    """One stage of one ring, with its two barriers."""
+    tokens = config.tokens * PANEL_K * (1 if route_for(problem).operand == "fp8_row" else 2)
+    return tokens + config.tile_strips * (panel_bytes(format_named(problem.w_format)) + STRIP_ROWS) + 16
+
+
+def shared_bytes(problem: Problem, config: NativeConfig) -> int:
+    """Mirrors the map in shape.cuh, which checks it when it compiles."""
+    if config.slices > 1:
+        fragments = config.tile_strips * config.tokens // 2
+        scratch = ceil_div(fragments, config.split) * config.slices * _FRAGMENT_BYTES
+    else:
+        scratch = config.tile_strips * config.tokens * 128 if config.epilogue == "tma" else 0
+    rings = config.k_groups * config.stages * stage_bytes(problem, config)
+    return rings + scratch + 8 + 12 * table_experts(problem)
+
+
+def row_tiles(problem: Problem, config: NativeConfig) -> int:
+    """Tiles of a cluster along the weight's rows."""
+    return ceil_div(problem.n, STRIP_ROWS * config.tile_strips * config.multicast)
+
+
+def most_token_tiles(problem: Problem, config: NativeConfig) -> int:
+    """Over all experts, however the rows are divided among them."""
+    if problem.grouping == "offsets":
+        return min(problem.m, (problem.m + problem.experts * (config.tokens - 1)) // config.tokens)
+    return problem.experts * ceil_div(problem.m, config.tokens)

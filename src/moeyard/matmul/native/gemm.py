@@ -1,0 +1,133 @@
+"""Launches the native GEMM."""
+
+import functools
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from moeyard.formats.numbers import format_named
+from moeyard.matmul.layouts import PANEL_K, STRIP_ROWS, panel_bytes
+from moeyard.matmul.native import config as shape
+from moeyard.matmul.native.config import NativeConfig
+from moeyard.matmul.native.route import TYPE_CODES, route_for
+from moeyard.matmul.native.widen import widen
+from moeyard.matmul.space import HALF_FORMATS, Operands, Problem
+from moeyard.runtime.arithmetic import ceil_div
+from moeyard.runtime.checks import has_aligned_rows
+from moeyard.runtime.device import device_info
+from moeyard.runtime.launch import Kernel, load_kernel
+from moeyard.runtime.source import KernelSource
+from moeyard.runtime.tensor_map import tensor_map
+
+_SOURCE = Path(__file__).with_name("gemm.cuh")
+_DTYPE_CODES = {dtype: TYPE_CODES[name] for dtype, name in (HALF_FORMATS | {torch.float32: "fp32"}).items()}
+_EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
+TUNING = {"prefetch": 16 << 20, "pad": False, "early": False, "evict": True}
+
+
+class _Plan(NamedTuple):
+    kernel: Kernel
+    geometry: dict[str, Any]
+    params: dict[str, Any]  # those that the problem alone decides
+
+
+def run(problem: Problem, operands: Operands, config: NativeConfig) -> None:
+    out, w, bias, row_index = operands.out, operands.w, operands.bias, operands.row_index
+    tokens = widen(problem, operands) if route_for(problem).widen else operands.a
+    token_scales = operands.a_scales if problem.a_format == "fp8_row" else None
+    # The copy engine writes whole 16-byte pieces.
+    staged = config.epilogue == "tma" and has_aligned_rows(out) and problem.n % 8 == 0
+    paired = not (problem.n | out.stride(0) | out.stride(1) | out.data_ptr() // out.element_size()) & 1
+    plan = _plan(problem, config, staged, paired, out.device)
+    token_box = (1, config.tokens // config.multicast, 128 // tokens.element_size())
+    params = {
+        "tokens_map": tensor_map(tokens, token_box, swizzle=128),
+        "out_map": tensor_map(out, (1, config.tokens, STRIP_ROWS), swizzle=128) if staged else b"",
+        "weights": w.storage.data,
+        "row_tops": w.row_tops,
+        "channel_scales": w.storage.scales,
+        "token_scales": token_scales,
+        "bias": bias,
+        "row_index": row_index,
+        "out": out,
+        "out_group_stride": out.stride(0),
+        "out_row_stride": out.stride(1),
+        "token_scale_group_stride": 0 if token_scales is None else token_scales.stride(0),
+        "token_scale_row_stride": 0 if token_scales is None else token_scales.stride(1),
+        "bias_type": 0 if bias is None else _DTYPE_CODES[bias.dtype],
+        "index_is_int64": row_index is not None and row_index.dtype == torch.int64,
+    }
+    plan.kernel.launch(params | plan.params, **plan.geometry, overlap=True)
+
+
+def kernel_source(
+    problem: Problem, config: NativeConfig, *, staged: bool = True, paired: bool = True
+) -> KernelSource:
+    """`staged` and `paired` say whether the output's alignment allows those kinds of store."""
+    route, registers = route_for(problem), shape.registers(problem, config)
+    assert registers is not None, "only legal configurations are built"
+    return KernelSource.of(
+        _SOURCE,
+        "gemm",
+        WEIGHT_TYPE=TYPE_CODES[problem.w_format],
+        OPERAND_TYPE=TYPE_CODES[route.operand],
+        OUT_TYPE=_DTYPE_CODES[problem.out_dtype],
+        BLOCK_SCALES=format_named(problem.w_format).is_mx,
+        TOKEN_SCALES=problem.a_format == "fp8_row",
+        FOLD=route.fold,
+        MAX_EXPERTS=shape.table_experts(problem),
+        TOKENS=config.tokens,
+        ROW_GROUPS=config.row_groups,
+        STRIPS=config.strips,
+        K_GROUPS=config.k_groups,
+        SPLIT=config.split,
+        MULTICAST=config.multicast,
+        STAGES=config.stages,
+        BLOCKS_PER_SM=config.blocks,
+        STAGING_AREA=config.epilogue == "tma",
+        STAGED_STORE=config.epilogue == "tma" and staged,
+        PAIRED_STORES=paired,
+        PRODUCER_WARPS=registers.producer_warps,
+        CONSUMER_REGISTERS=registers.consumer,
+        PRODUCER_REGISTERS=registers.producer,
+        SHARED_BYTES=shape.shared_bytes(problem, config),
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(problem: Problem, config: NativeConfig, staged: bool, paired: bool, device: torch.device) -> _Plan:
+    kernel = load_kernel(kernel_source(problem, config, staged=staged, paired=paired), device)
+    registers = shape.registers(problem, config)
+    assert registers is not None
+    block: dict[str, Any] = {
+        "threads": 128 * config.consumers + 32 * registers.producer_warps,
+        "shared_bytes": shape.shared_bytes(problem, config),
+        "cluster": (config.cluster,),
+    }
+    sms = device_info(device).sm_count
+    clusters = shape.most_token_tiles(problem, config) * shape.row_tiles(problem, config)
+    if config.slices == 1:  # persistent
+        clusters = min(
+            clusters, kernel.resident_clusters(**block) if config.cluster > 1 else sms * config.blocks
+        )
+    if TUNING["pad"]:
+        clusters = max(clusters, sms // config.cluster)
+
+    strips = ceil_div(problem.n, STRIP_ROWS)
+    running_strips = min(strips, clusters * config.tile_strips * config.multicast)
+    prefetch_step = running_strips * config.slices * panel_bytes(format_named(problem.w_format))
+    read_once = problem.expected_rows <= config.tokens and TUNING["evict"]
+    params = {
+        "weight_policy": _EVICT_FIRST if read_once else _EVICT_NORMAL,
+        "m": problem.m,
+        "n": problem.n,
+        "experts": problem.experts,
+        "strips": strips,
+        "weight_panels": ceil_div(problem.k, PANEL_K),
+        "token_panels": shape.token_panels(problem),
+        "prefetch_panels": TUNING["prefetch"] // prefetch_step,
+        "by_counts": problem.grouping == "counts",
+        "early_trigger": TUNING["early"],
+    }
+    return _Plan(kernel, block | {"grid": (clusters * config.cluster,)}, params)

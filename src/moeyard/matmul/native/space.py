@@ -1,0 +1,63 @@
+"""The native GEMM's legal configurations, and the choice among them."""
+
+import dataclasses
+import itertools
+
+from moeyard.matmul.layouts import HOPPER
+from moeyard.matmul.native import config as shape
+from moeyard.matmul.native.config import NativeConfig
+from moeyard.matmul.native.cost import estimated_us
+from moeyard.matmul.space import Problem
+from moeyard.runtime.arithmetic import ceil_div
+from moeyard.runtime.device import DeviceInfo
+
+_TOKENS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
+_WARPGROUPS = ((1, 1, 2), (1, 1, 3), (1, 1, 4), (2, 1, 1), (2, 1, 2), (3, 1, 1), (4, 1, 1), (2, 2, 1))
+_CLUSTERS = ((1, 1), (1, 2), (2, 1), (2, 2), (4, 1), (8, 1))
+_LEAST_STAGES, _MOST_STAGES = 3, 16
+_RESERVED_SHARED_BYTES = 1024  # the system takes this much for each block
+
+
+def why_unsupported(problem: Problem, info: DeviceInfo) -> str | None:
+    if info.arch != "sm_90":
+        return f"its GEMM needs sm_90, and this GPU is {info.arch}"
+    return None if problem.layout == HOPPER.name else "the weight was packed for another device"
+
+
+def choose(problem: Problem, info: DeviceInfo) -> NativeConfig:
+    return min(candidates(problem, info), key=lambda config: estimated_us(problem, config, info))
+
+
+def candidates(problem: Problem, info: DeviceInfo) -> list[NativeConfig]:
+    # A tile may be as tall as the expected rows, and one size more.
+    heights = _TOKENS[: 2 + sum(tokens < problem.expected_rows for tokens in _TOKENS)]
+    found = []
+    for tokens, warpgroups, cluster, blocks, epilogue in itertools.product(
+        heights, _WARPGROUPS, _CLUSTERS, (1, 2), ("direct", "tma")
+    ):
+        config = NativeConfig(tokens, *warpgroups, *cluster, stages=0, blocks=blocks, epilogue=epilogue)
+        if _is_sensible(problem, config, info) and shape.registers(problem, config):
+            room = (info.shared_memory + _RESERVED_SHARED_BYTES) // blocks - _RESERVED_SHARED_BYTES
+            room -= shape.shared_bytes(problem, config)
+            stages = min(_MOST_STAGES, room // (config.k_groups * shape.stage_bytes(problem, config)))
+            if stages >= _LEAST_STAGES:
+                found.append(dataclasses.replace(config, stages=stages))
+    return found
+
+
+def _is_sensible(problem: Problem, config: NativeConfig, info: DeviceInfo) -> bool:
+    if config.tokens < min(problem.expected_rows // 4, 64):
+        return False
+    if config.multicast > 1 and (config.tokens % 16 or config.tokens < 32):
+        return False
+    if config.epilogue == "tma" and (
+        config.slices > 1 or config.tokens < 64 or problem.out_dtype.itemsize != 2
+    ):
+        return False
+    if config.slices == 1:
+        return True
+    # Cutting K changes the order of a row's sum. It pays only while the tiles do not fill the GPU.
+    if problem.batch_invariant or config.slices > min(16, ceil_div(shape.token_panels(problem), 2)):
+        return False
+    blocks = shape.most_token_tiles(problem, config) * shape.row_tiles(problem, config) * config.cluster
+    return blocks <= 2 * info.sm_count

@@ -1,0 +1,108 @@
+// Which tile and which slice of K a block works on.
+#pragma once
+
+#include "shape.cuh"
+
+struct Tile {
+  int expert;
+  int group;  // along the first axis of the activations and the output
+  int first_token;
+  int tokens;  // how many of the TOKENS belong to the expert
+  int first_strip;
+};
+
+// Clusters are consecutive blocks, in which those that share tokens are neighbours.
+DEVICE int multicast_rank() { return blockIdx.x % MULTICAST; }
+DEVICE int split_rank() { return blockIdx.x / MULTICAST % SPLIT; }
+DEVICE int rank_in_cluster(int split, int multicast) { return split * MULTICAST + multicast; }
+
+struct Slice {
+  int index;
+  int begin;  // in panels
+  int end;
+
+  DEVICE Slice(const Params& p, int k_group)
+      : index(split_rank() * K_GROUPS + k_group),
+        begin(u32(p.token_panels * index) / kSlices),
+        end(u32(p.token_panels * (index + 1)) / kSlices) {}
+};
+
+struct ExpertRows {
+  int begin;
+  int end;
+  int tiles_so_far;  // token tiles of this expert and all before it
+};
+
+DEVICE ExpertRows* expert_table() { return reinterpret_cast<ExpertRows*>(shared + kExpertsAt); }
+
+// Called by the whole block. Rows are clamped, so that no index can lead outside the tensors.
+DEVICE void build_expert_table(const Params& p) {
+  ExpertRows* table = expert_table();
+  const auto row_at = [&](int i) {
+    return int(clamp<i64>(load_index(p.row_index, p.index_is_int64, i), 0, p.m));
+  };
+  for (int expert = threadIdx.x; expert < MAX_EXPERTS; expert += kThreads) {
+    const bool exists = expert < p.experts;
+    const int begin = exists && !p.by_counts ? row_at(expert) : 0;
+    const int end = exists ? row_at(expert + !p.by_counts) : 0;
+    table[expert] = {begin, max(begin, end), 0};
+  }
+  __syncthreads();  // the first warp scans what all have loaded
+  if (threadIdx.x < 32) {
+    int carried = 0;
+    for (int expert = threadIdx.x; expert < MAX_EXPERTS; expert += 32) {
+      int tiles = ceil_div(table[expert].end - table[expert].begin, TOKENS);
+#pragma unroll
+      for (int step = 1; step < 32; step *= 2) {
+        const int before = __shfl_up_sync(~0u, tiles, step);
+        if (threadIdx.x >= step) tiles += before;
+      }
+      table[expert].tiles_so_far = carried + tiles;
+      carried += __shfl_sync(~0u, tiles, 31);
+    }
+  }
+  __syncthreads();  // every role reads the table
+}
+
+// Tiles are numbered by expert, then by band of token tiles, then by weight rows. Blocks that run
+// together therefore share both a few token tiles and a few strips in L2.
+DEVICE bool find_tile(const Params& p, u32 index, Tile& tile) {
+  constexpr u32 kBand = 2048 / TOKENS;
+  const u32 row_tiles = ceil_div<u32>(p.strips, kTileStrips * MULTICAST);
+  ExpertRows rows = {0, p.m, ceil_div(p.m, TOKENS)};
+  int expert = 0;
+  if constexpr (kGrouped) {
+#pragma unroll
+    for (int step = MAX_EXPERTS / 2; step > 0; step /= 2) {
+      if (expert_table()[expert + step - 1].tiles_so_far * row_tiles <= index) expert += step;
+    }
+    rows = expert_table()[expert];
+  }
+  if (index >= rows.tiles_so_far * row_tiles) return false;
+
+  const u32 token_tiles = ceil_div<u32>(rows.end - rows.begin, TOKENS);
+  u32 row_tile = index - (rows.tiles_so_far - token_tiles) * row_tiles, token_tile = 0;
+  if (token_tiles > 1) {
+    const u32 band_start = row_tile / (kBand * row_tiles) * kBand;
+    const u32 in_band = row_tile - band_start * row_tiles;
+    const u32 height = min(kBand, token_tiles - band_start);
+    row_tile = in_band / height;
+    token_tile = band_start + in_band % height;
+  }
+  tile.expert = expert;
+  tile.group = kGrouped && p.by_counts ? expert : 0;
+  tile.first_token = rows.begin + token_tile * TOKENS;
+  tile.tokens = min(TOKENS, rows.end - tile.first_token);
+  tile.first_strip = (row_tile * MULTICAST + multicast_rank()) * kTileStrips;
+  return true;
+}
+
+// A block that cuts K takes one tile, so that its scratch memory is never reused.
+template <class Work>
+DEVICE void for_each_tile(const Params& p, Work work) {
+  Tile tile;
+  for (u32 index = blockIdx.x / kClusterSize; find_tile(p, index, tile); index += gridDim.x / kClusterSize) {
+    work(tile);
+    if constexpr (kSlices > 1) break;
+  }
+}

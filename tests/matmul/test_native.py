@@ -1,0 +1,144 @@
+"""What only the native GEMM has: its routes, its configurations and its machine code."""
+
+import math
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import moeyard as my
+from moeyard.formats.numbers import FORMATS
+from moeyard.matmul.api import prepare
+from moeyard.matmul.native import gemm, space, widen
+from moeyard.matmul.native.route import Route, route_for
+from moeyard.matmul.scale_range import ScaleRange
+from moeyard.matmul.space import Problem
+from moeyard.runtime.compiler import compile_kernel, compile_with_log
+from moeyard.runtime.device import H100, device_info
+from moeyard.testing.gemm import (
+    ACTIVATION_FORMATS,
+    grouped_error,
+    in_format,
+    offsets_of,
+    product_error,
+    random_values,
+)
+
+
+def problem(rows, n=4096, k=7168, a_format="bf16", w_format="mxfp4", experts=1, scale_range=(127, 5)):
+    grouping = "dense" if experts == 1 else "offsets"
+    formats = a_format, w_format, torch.bfloat16, "hopper"
+    return Problem(rows * experts, n, k, experts, grouping, rows, *formats, ScaleRange(*scale_range), False)
+
+
+def assert_compiles_cleanly(source):
+    _, log = compile_with_log(source, "sm_90")
+    assert "0 bytes stack frame, 0 bytes spill stores" in log
+    assert not re.search(r"warning|C75\d\d", log)  # C75xx: the assembler serialized the wgmma
+
+
+@pytest.mark.parametrize(
+    ("a_format", "w_format", "scale_range", "expected"),
+    [
+        ("fp8_row", "mxfp4", (127, 26), Route("fp8_row", False, 1, True)),
+        ("fp8_row", "mxfp4", (127, 27), Route("bf16", True, 1, True)),
+        ("fp8_row", "mxfp8", (127, 0), Route("bf16", True, 1, True)),
+        ("fp16", "mxfp8_e5m2", (127, 8), Route("fp16", False, 1, True)),
+        ("fp16", "mxfp8_e5m2", (127, 9), Route("bf16", True, 2, True)),
+        ("bf16", "mxfp4", (126, 126), Route("bf16", False, 1, True)),
+        ("bf16", "mxfp4", (127, 127), Route("bf16", False, 1, False)),
+        ("mxfp4", "mxfp4", (200, 0), Route("bf16", True, 1, False)),
+    ],
+)
+def test_a_fold_is_used_only_where_it_is_exact(a_format, w_format, scale_range, expected):
+    assert route_for(problem(1, a_format=a_format, w_format=w_format, scale_range=scale_range)) == expected
+
+
+@pytest.mark.parametrize("a_format", ["bf16", "fp8_row"])
+@pytest.mark.parametrize(
+    ("rows", "experts"), [(1, 1), (16, 1), (128, 1), (4096, 1), (4, 32), (32, 32), (256, 32)]
+)
+def test_default_configurations_compile_without_spills(a_format, rows, experts):
+    case = problem(rows, a_format=a_format, experts=experts)
+    assert_compiles_cleanly(gemm.kernel_source(case, space.choose(case, H100)))
+
+
+@pytest.mark.parametrize("w_format", FORMATS)
+@pytest.mark.parametrize(("a_format", "top"), [("bf16", 127), ("bf16", 250), ("fp16", 127), ("fp8_row", 127)])
+def test_every_decode_compiles(a_format, top, w_format):
+    case = problem(24, a_format=a_format, w_format=w_format, scale_range=(top, 0))
+    assert_compiles_cleanly(gemm.kernel_source(case, space.choose(case, H100), paired=False))
+
+
+@pytest.mark.parametrize("a_format", ACTIVATION_FORMATS[1:])
+def test_widening_compiles(a_format):
+    assert_compiles_cleanly(widen.kernel_source(a_format))
+
+
+@pytest.mark.parametrize("w_format", ["mxfp4", "mxfp8"])
+@pytest.mark.parametrize("rows", [1, 100, 1 << 14])
+@pytest.mark.parametrize(("n", "k", "experts"), [(1, 32, 1), (129_280, 7168, 1), (2880, 2880, 1024)])
+def test_every_problem_has_an_invariant_configuration(w_format, rows, n, k, experts):
+    case = problem(rows, n, k, w_format=w_format, experts=experts)._replace(batch_invariant=True)
+    assert {config.slices for config in space.candidates(case, H100)} == {1}
+
+
+def compiled_candidates(case, device):
+    configs = space.candidates(case, device_info(device))
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda config: compile_kernel(gemm.kernel_source(case, config), "sm_90"), configs))
+    return configs
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("a_format", ["bf16", "fp8_row"])
+def test_every_configuration_runs_on_one_packed_weight(device, a_format):
+    w = in_format(random_values(328, 4256, device=device), "mxfp4")
+    packed, bias, tried = my.pack_weight(w), torch.randn(328, device=device), set()
+    for m in (5, 300):
+        a = in_format(random_values(m, 4256, device=device), a_format)
+        case, _, out = prepare(a, packed)
+        for config in compiled_candidates(case, device):
+            my.gemm(a, packed, bias=bias, out=out.fill_(math.nan), config=str(config))
+            assert product_error(out, a, w, bias) <= 5e-3, config
+            tried.add(config)
+    assert len(tried) >= 32
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("a_format", ["bf16", "fp8_row"])
+def test_every_grouped_configuration_over_many_waves(device, a_format):
+    counts = [700, 0, 33, 256, 1, 1500, 129]
+    w = in_format(random_values(len(counts), 4288, 416, device=device), "mxfp4")
+    a = in_format(random_values(sum(counts), 416, device=device), a_format)
+    packed, offsets = my.pack_weight(w), offsets_of(counts, device)
+    case, _, out = prepare(a, packed, grouping="offsets", row_index=offsets)
+    first = my.grouped_gemm(a, packed, offsets=offsets, backend="native")
+    assert grouped_error(first, a, w, counts) <= 5e-3
+    for config in compiled_candidates(case, device):
+        my.grouped_gemm(a, packed, offsets=offsets, out=out.fill_(math.nan), config=str(config))
+        assert torch.equal(out, first), config  # none of them cuts K, so even the bits agree
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("trait", ["split", "multicast"])
+def test_clusters_in_a_graph_give_the_bits_of_eager_calls(device, trait):
+    a = random_values(64, 1024, device=device).bfloat16()
+    packed = my.pack_weight(in_format(random_values(1024, 1024, device=device) / 32, "mxfp4"))
+    config = next(c for c in space.candidates(prepare(a, packed)[0], H100) if getattr(c, trait) > 1)
+
+    def chain():  # each product reads what the last one wrote, while their launches overlap
+        x = a
+        for _ in range(8):
+            x = my.gemm(x, packed, config=str(config))
+        return x
+
+    stepwise = a
+    for _ in range(8):
+        stepwise = my.gemm(stepwise, packed, config=str(config))
+        torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = chain()
+    graph.replay()
+    assert torch.equal(replayed, stepwise) and torch.equal(chain(), stepwise)

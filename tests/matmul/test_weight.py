@@ -1,0 +1,112 @@
+import copy
+import pickle
+
+import pytest
+import torch
+
+import moeyard as my
+from moeyard.formats.numbers import FORMATS
+from moeyard.matmul import weight
+from moeyard.matmul.layouts import GFX1250, HOPPER, LAYOUTS, layout_for
+from moeyard.matmul.weight import pack_as
+
+
+def random_bytes(format, *shape):
+    *leading, k = shape
+    format = FORMATS[format]
+    data = torch.randint(256, (*leading, format.data_width(k)), dtype=torch.uint8)
+    scales = (
+        torch.randint(256, (*leading, k // 32), dtype=torch.uint8)
+        if format.is_mx
+        else torch.rand(*leading, 1)
+    )
+    return my.QuantizedTensor(data, scales, format.name)
+
+
+def assert_same_bytes(first, second):
+    assert (first.format, first.shape) == (second.format, second.shape)
+    assert torch.equal(first.data.view(torch.uint8).cpu(), second.data.view(torch.uint8).cpu())
+    assert torch.equal(first.scales.cpu(), second.scales.cpu())
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("shape", [(1, 32), (64, 128), (3, 70, 160)])
+def test_unpack_returns_every_bit(layout, format, shape, monkeypatch):
+    monkeypatch.setattr(weight, "_ELEMENTS_AT_ONCE", 2 * 70 * 160)
+    q = random_bytes(format, *shape)
+    assert_same_bytes(pack_as(q, LAYOUTS[layout]).unpack(), q)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
+def test_hopper_layout_is_as_documented(format):
+    q = random_bytes(format, 128, 256)
+    panels, data = pack_as(q, HOPPER).storage.data[0], q.data.view(torch.uint8)
+    for row, k in torch.stack((torch.randint(128, (300,)), torch.randint(256, (300,))), 1).tolist():
+        panel, warp, group, odd = panels[row // 64, k // 128], row % 64 // 16, row % 16 // 2, row % 2
+        block, half, pair, second = k % 128 // 32, k % 32 // 16, k % 16 // 2, k % 2
+        within = odd * 128 + pair * 16 + group * 2 + second
+        if format == "mxfp4":
+            assert (
+                panel[(warp * 4 + block) * 256 + within] >> 4 * half & 15
+                == data[row, k // 2] >> 4 * second & 15
+            )
+        else:
+            assert panel[((warp * 4 + block) * 2 + half) * 256 + within] == data[row, k]
+        assert panel[-256:][row % 64 * 4 + block] == q.scales[row, k // 32]
+
+
+def test_gfx1250_scales_lie_where_the_instruction_reads_them():
+    q = random_bytes("mxfp4", 70, 2880)
+    packed, padded_blocks = pack_as(q, GFX1250).storage.scales.flatten(), 92
+    r, s = torch.arange(70)[:, None], torch.arange(90)
+    assert torch.equal(
+        packed[(r // 32) * 32 * padded_blocks + (s // 4) * 128 + (r % 32) * 4 + s % 4], q.scales
+    )
+
+
+@pytest.mark.parametrize("arch", ["cpu", "sm_90", "gfx1250"])
+@pytest.mark.parametrize("shape", [(2880, 2880), (7168, 2048), (1024, 512)])
+def test_packing_adds_at_most_three_percent(arch, shape):
+    q = random_bytes("mxfp4", *shape)
+    assert pack_as(q, layout_for(arch)).nbytes <= 1.03 * (q.data.nbytes + q.scales.nbytes)
+
+
+def test_scale_range_ignores_zero_blocks_and_nan_rows():
+    data = torch.full((3, 48), 0x11, dtype=torch.uint8)
+    data[1, :16] = 0x88  # negative zeros
+    scales = torch.tensor([[127, 110, 120], [0, 130, 129], [255, 1, 254]], dtype=torch.uint8)
+    w = my.pack_weight(my.QuantizedTensor(data, scales, "mxfp4"))
+    assert w.scale_range == (130, 17)
+    assert w.row_tops[0, :3].tolist() == [127, 130, 255]
+
+
+def test_packed_weight_shares_no_memory(device):
+    q = random_bytes("mxfp4", 4, 64)
+    source = copy.deepcopy(q).to(device)
+    w = my.pack_weight(source)
+    source.data.zero_()
+    w.unpack().data.zero_()
+    assert_same_bytes(w.unpack(), q)
+
+
+def test_moving_and_pickling_repack(device):
+    q = random_bytes("mxfp8", 2, 70, 96)
+    w = my.pack_weight(q).to(device)
+    assert w.to(device) is w
+    assert w.to("cpu").layout.name == "plain"
+    assert_same_bytes(w.to("cpu").unpack(), q)
+    restored = pickle.loads(pickle.dumps(pack_as(q, HOPPER)))
+    assert restored.layout.name == "plain"
+    assert_same_bytes(restored.unpack(), q)
+
+
+@pytest.mark.parametrize("shape", [(32,), (0, 32), (1, 1, 1, 32), (1025, 1, 32)])
+def test_bad_shapes_are_refused(shape):
+    with pytest.raises(ValueError, match="q has shape"):
+        my.pack_weight(random_bytes("mxfp4", *shape))
+
+
+def test_a_plain_tensor_is_refused():
+    with pytest.raises(TypeError, match="expected a QuantizedTensor"):
+        my.pack_weight(torch.zeros(4, 32))
