@@ -1,6 +1,5 @@
 """Times the MoE layer, from tokens and routing to the summed output, beside its peers."""
 
-import importlib.util
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -8,11 +7,13 @@ from typing import Any
 
 import torch
 
+from moeyard.bench.gemm_peers import humming_calls, is_installed
 from moeyard.bench.results import Measurement
 from moeyard.bench.timing import floor_us, time_us
 from moeyard.checkpoints.experts import interleaved
 from moeyard.formats.tensor import QuantizedTensor
 from moeyard.moe import stages
+from moeyard.quant.api import quantize
 from moeyard.testing.accuracy import worst_row_error
 from moeyard.testing.moe import FP8_LAYER_LIMIT, LAYER_LIMIT, Experts, part_of, random_routing
 
@@ -61,6 +62,8 @@ def measure(device: torch.device, backend: str | None, quick: bool) -> Iterator[
                 ids, weights = routings[0]
                 expected = experts.exact(x[sample], ids[sample], weights[sample], format)
                 peers = {}
+                if on_gpu and is_installed("humming"):
+                    peers["Humming, GEMMs alone"] = _humming_us(experts, routings, format)
                 if plain is not None and format is None and tokens <= MOST_TRANSFORMERS_TOKENS:
                     peers["transformers bf16"] = _transformers_us(model, plain, x, routings)
                 yield Measurement(
@@ -90,9 +93,23 @@ def _floor_us(model: Model, ids: torch.Tensor, format: str | None) -> float:
     return floor_us(weight_bytes + 4 * len(ids) * model.hidden, flops, 8 if format else 16)
 
 
+def _humming_us(experts: Experts, routings: list[Routing], format: str | None) -> float:
+    """Its two grouped GEMMs on rows that are sorted already, with no bias, activation or sum."""
+    calls, device = [], experts.down.device
+    for ids, _ in routings:
+        counts = ids.flatten().bincount(minlength=experts.down.shape[0])
+        offsets = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+        for weight in (experts.gate_up, experts.down):
+            rows = torch.randn(ids.numel(), weight.shape[-1], dtype=torch.bfloat16, device=device)
+            calls.append(
+                humming_calls(rows if format is None else quantize(rows, format), weight, offsets)[0]
+            )
+    return time_us(calls, device) * 2
+
+
 def _transformers_experts(model: Model, experts: Experts) -> Any:
     """transformers' module on the same values in bf16, or None if it is not installed."""
-    if importlib.util.find_spec("transformers") is None:
+    if not is_installed("transformers"):
         return None
     from transformers import GptOssConfig, MixtralConfig
     from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
