@@ -52,8 +52,7 @@ def device_info(device: torch.device) -> DeviceInfo:
         # Several "SMs", so that interpreted kernels split their work as they do on a GPU.
         return DeviceInfo(device.type, device.type.upper(), sm_count=4, shared_memory=1 << 20, wave_size=32)
     facts = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        arch, shared_memory = facts.gcnArchName.split(":")[0], facts.shared_memory_per_block
-    else:
-        arch, shared_memory = f"sm_{facts.major}{facts.minor}", facts.shared_memory_per_block_optin
+    arch = facts.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{facts.major}{facts.minor}"
+    # Only NVIDIA has a second, higher limit.
+    shared_memory = getattr(facts, "shared_memory_per_block_optin", facts.shared_memory_per_block)
     return DeviceInfo(arch, facts.name, facts.multi_processor_count, shared_memory, facts.warp_size)
