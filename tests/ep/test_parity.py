@@ -53,6 +53,12 @@ def test_many_tiles_of_rows_of_2880(kernels, make_ranks, make_batches, assert_li
     assert_like_torch(ranks, make_batches(ranks, (tokens, tokens - 3)))
 
 
+@pytest.mark.parametrize("options", ep_testing.CASES[:3:2], ids=["tokens", "sorted"])
+def test_one_token_and_one_choice(kernels, make_ranks, make_batches, assert_like_torch, options):
+    ranks = make_ranks(kernels, max_tokens=1, top_k=1, **options)
+    assert_like_torch(ranks, make_batches(ranks, (1, 0, 1)))
+
+
 def test_the_largest_top_k(native, make_ranks, make_batches, assert_like_torch):
     ranks = make_ranks(native, 2, top_k=32, num_experts=1024, layout="sorted", combine_dtype=FP8)
     assert_like_torch(ranks, make_batches(ranks))

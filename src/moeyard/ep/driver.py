@@ -182,9 +182,10 @@ class ArenaEngine:
 
     def _load_kernels(self) -> None:
         """Runs each kernel once with nothing to do: a later load would wait for peers that wait for us."""
-        idle = [(self._legs.dispatch, _IDLE_DISPATCH), (self._legs.combine, _IDLE_COMBINE)]
+        widths = {"data_bytes": 16, "scale_bytes": 0}
+        idle = [(self._legs.dispatch, _IDLE_DISPATCH | widths), (self._legs.combine, _IDLE_COMBINE)]
         if self._config.expands:
-            idle.append((self._legs.expand, {"data_bytes": 16, "scale_bytes": 0}))
+            idle.append((self._legs.expand, widths))
         for leg, arguments in idle:
             constants = kernel_constants(self._problem, leg)
             for threads in {geometry.threads for geometry in leg.geometry.values()}:

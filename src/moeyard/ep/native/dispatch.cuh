@@ -172,74 +172,76 @@ DEVICE u64* count_signals(const DispatchLink& link, int rank, u64 epoch) {
   return link.on<u64>(rank, AT_COUNT_SIGNALS) + epoch % 2 * WORLD * WORLD;
 }
 
-// Returns whether this is the last block to finish.
-DEVICE bool send(const DispatchParams& p, const DispatchLink& link) {
-  __shared__ int counts[WORLD], next_rows[WORLD];
-  const int source_bytes = p.quantizes ? HIDDEN * kElementBytes<X_TYPE> : p.data_bytes;
-  const Share share(p.tokens, ceil_div(source_bytes, kPiece), p.blocks);
-  if (thread_id() < WORLD) counts[thread_id()] = next_rows[thread_id()] = 0;
-
-  // The first pieces come into the cache while the counts travel.
+// Brings what the send reads first into the cache, while the link's state and the counts travel.
+DEVICE void prefetch_inputs(const DispatchParams& p, const Share& share, int source_bytes) {
   const i64 item = share.begin + wave_id();
   const int byte = item % share.width * kPiece + lane_id() * (kPiece / kWave);
   if (item < share.end && byte < source_bytes) prefetch(p.x + item / share.width * p.x_stride + byte);
-  if (thread_id() < smaller(p.tokens, THREADS)) {
+  if (thread_id() < p.tokens) {
     prefetch(static_cast<const int*>(p.ids) + (thread_id() * TOP_K << p.ids_are_int64));
     prefetch(p.weights + thread_id() * TOP_K);
   }
+}
+
+DEVICE void tell_counts(const DispatchParams& p, const DispatchLink& link, u64 epoch, int* counts) {
+  count_tokens(p, p.tokens, counts);
+  sync_block();  // the counts are whole
+  for (int index = thread_id(); index < WORLD * WORLD; index += THREADS) {
+    const int peer = index / WORLD, rank = index % WORLD;
+    link.signal(count_signals(link, peer, epoch) + p.rank * WORLD + rank, epoch, counts[rank]);
+  }
+}
+
+// Marks the rows from `count` on as unused.
+DEVICE void pad(const DispatchLink& link, int count, int block, int blocks) {
+  fill_ones(link.own<int>(AT_IDS), count * TOP_K, kCapacity * TOP_K, block, blocks);
+  if (SCATTERS && !EXPANDS) fill_ones(link.own<int>(AT_HOMES), count, kCapacity, block, blocks);
+}
+
+KERNEL dispatch(const GRID_CONSTANT DispatchParams p) {
+  __shared__ int sent[WORLD], next_rows[WORLD], received;
+  const DispatchLink link(p);
+  const int source_bytes = p.quantizes ? HIDDEN * kElementBytes<X_TYPE> : p.data_bytes;
+  const Share share(p.tokens, ceil_div(source_bytes, kPiece), p.blocks);
+  prefetch_inputs(p, share, source_bytes);
+  if (thread_id() < WORLD) sent[thread_id()] = next_rows[thread_id()] = 0;
+  if (thread_id() == 0) received = 0;
   sync_block();  // the counts are zero, and the link has its state
+  const u64 epoch = link.state_at_launch().dispatch_epoch + p.sends;
 
   // Count. Block 0 has no tokens before its share, so it counts them all, for the peers.
-  const u64 epoch = link.state_at_launch().dispatch_epoch + 1;
-  if (block_id() == 0) {
-    count_tokens(p, p.tokens, counts);
-    sync_block();  // the counts are whole
-    for (int index = thread_id(); index < WORLD * WORLD; index += THREADS) {
-      const int peer = index / WORLD, rank = index % WORLD;
-      link.signal(count_signals(link, peer, epoch) + p.rank * WORLD + rank, epoch, counts[rank]);
-    }
+  if (p.sends && block_id() == 0) {
+    tell_counts(p, link, epoch, sent);
   } else {
     count_tokens(p, share.first_row(), next_rows);
   }
 
+  // Counts are awaited before rows, so a rank that is only held up by a dead one is never blamed.
   // A combine proves that every peer is done with its last rows. Without one, their new counts do.
-  const int peers = link.state_at_launch().uncombined ? WORLD : p.rank;
-  const bool is_sound =
-      link.wait(count_signals(link, p.rank, epoch), peers, WORLD, epoch, [&](int i, int count) {
-        if (i / WORLD < p.rank) atomic_add(&next_rows[i % WORLD], count);
-      });
-  if (is_sound) send_share(p, link, share, next_rows);
-
-  return link.finish_send(AT_ARRIVAL_SIGNALS, epoch, p.kind, true, [&](State& state) {
-    state.dispatch_epoch = epoch;
-    state.uncombined = 1;
+  const int peers = p.receives || link.state_at_launch().uncombined ? WORLD : p.rank;
+  bool is_sound = link.wait(count_signals(link, p.rank, epoch), peers, WORLD, epoch, [&](int i, int count) {
+    if (i / WORLD < p.rank) atomic_add(&next_rows[i % WORLD], count);
+    if (i % WORLD == p.rank) atomic_add(&received, count);
   });
-}
 
-DEVICE void receive(const DispatchParams& p, const DispatchLink& link, bool waits_for_rows) {
-  __shared__ int count;
-  if (thread_id() == 0) count = 0;
-  sync_block();  // the count is zero, and the link has its state
-  const u64 epoch = link.state_at_launch().dispatch_epoch + p.sends;
-
-  // Counts come before rows, so a rank that is only held up by a dead one is never blamed.
-  bool is_sound = link.wait(count_signals(link, p.rank, epoch), WORLD, WORLD, epoch, [&](int i, int theirs) {
-    if (i % WORLD == p.rank) atomic_add(&count, theirs);
-  });
-  fill_ones(link.own<int>(AT_IDS), count * TOP_K, kCapacity * TOP_K, block_id(), p.blocks);
-  if (SCATTERS && !EXPANDS) fill_ones(link.own<int>(AT_HOMES), count, kCapacity, block_id(), p.blocks);
-  if (!waits_for_rows) return;
-
-  is_sound = is_sound && link.wait_for_all(AT_ARRIVAL_SIGNALS, epoch, p.kind);
-  if (thread_id() == 0) *link.own<int>(AT_COUNT) = is_sound ? count : -1;
-  if (!is_sound) {
-    fill_ones(link.own<int>(AT_IDS), 0, (AT_COUNTS - AT_IDS) / 4);  // all the regions of received tokens
-    if (SCATTERS && !EXPANDS) fill_ones(link.own<int>(AT_HOMES), 0, kCapacity);
+  // Send.
+  bool is_receiver = block_id() == 0;
+  if (p.sends) {
+    if (is_sound) send_share(p, link, share, next_rows);
+    is_receiver = link.finish_send(AT_ARRIVAL_SIGNALS, epoch, p.kind, true, [&](State& state) {
+      state.dispatch_epoch = epoch;
+      state.uncombined = 1;
+    });
   }
-}
 
-KERNEL dispatch(const GRID_CONSTANT DispatchParams p) {
-  const DispatchLink link(p);
-  const bool is_last = p.sends ? send(p, link) : block_id() == 0;
-  if (p.receives) receive(p, link, is_last);
+  // Receive.
+  if (p.receives && is_sound) pad(link, received, block_id(), p.blocks);
+  if (p.receives && is_receiver) {
+    is_sound = is_sound && link.wait_for_all(AT_ARRIVAL_SIGNALS, epoch, p.kind);
+    if (thread_id() == 0) *link.own<int>(AT_COUNT) = is_sound ? received : -1;
+    if (!is_sound) {
+      pad(link, 0, 0, 1);
+      fill_ones(link.own<int>(AT_WEIGHTS), 0, (AT_COUNTS - AT_WEIGHTS) / 4);  // and the rows, which follow
+    }
+  }
 }

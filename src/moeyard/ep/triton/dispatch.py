@@ -36,13 +36,26 @@ def dispatch(
     link = Link(base, status, timeout_ns, rank)
     state = protocol.state(link, C)
     epoch = tl.load(state + DISPATCH_EPOCH) + sends
-    is_last = tl.program_id(0) == 0
-    if sends != 0:
-        pieces = tl.cdiv(tl.where(quantizes != 0, C.HIDDEN * C.X_BYTES, data_bytes), C.PIECE_BYTES)
-        begin, end = protocol.share_of(tl.cdiv(tokens, C.TILE).to(tl.int64) * pieces)
-        first_tile, end_tile = rows.tiles_within(begin, end, pieces)
-        cursors, is_sound = _exchange_counts(link, epoch, ids, ids_are_int64, tokens, first_tile * C.TILE, C)
+    pieces = tl.cdiv(tl.where(quantizes != 0, C.HIDDEN * C.X_BYTES, data_bytes), C.PIECE_BYTES)
+    begin, end = protocol.share_of(tl.cdiv(tokens, C.TILE).to(tl.int64) * pieces)
+    first_tile, end_tile = rows.tiles_within(begin, end, pieces)
 
+    # Count. Program 0 has no tokens before its share, so it counts them all, for the peers.
+    is_first = tl.program_id(0) == 0
+    counted = tl.where(is_first, tokens, tl.minimum(first_tile * C.TILE, tokens))
+    counts = _count_tokens(ids, ids_are_int64, counted, C)
+    if is_first & (sends != 0):
+        _tell_counts(link, epoch, counts, C)
+
+    # Counts are awaited before rows, so a rank that is only held up by a dead one is never blamed.
+    # A combine proves that every peer is done with its last rows. Without one, their new counts do.
+    needs_all = (receives != 0) | (tl.load(state + UNCOMBINED) != 0)
+    sent, is_sound = _wait_for_counts(link, epoch, tl.where(needs_all, C.WORLD, rank), C)
+
+    is_receiver = is_first
+    if sends != 0:
+        is_lower = tl.arange(0, sent.shape[0])[:, None] < rank
+        cursors = tl.sum(tl.where(is_lower, sent, 0), axis=0) + tl.where(is_first, 0, counts)
         for tile in range(first_tile, tl.where(is_sound, end_tile, first_tile)):
             token = tile * C.TILE + tl.arange(0, C.TILE)
             token = tl.where(token < tokens, token, -1)
@@ -66,11 +79,11 @@ def dispatch(
                 tl.store(pointer(status, tl.int64) + 1 + tl.zeros(is_bad.shape, tl.int32), 1, mask=is_bad)
                 _send_routing(link, token, experts, places, weights, own_ids, own_weights, C)
 
-        is_last = protocol.finish_send(link, C.AT_ARRIVAL_SIGNALS, epoch, kind, is_sound, C)
-        tl.store(state + DISPATCH_EPOCH, epoch, mask=is_last)
-        tl.store(state + UNCOMBINED, 1, mask=is_last)
+        is_receiver = protocol.finish_send(link, C.AT_ARRIVAL_SIGNALS, epoch, kind, is_sound, C)
+        tl.store(state + DISPATCH_EPOCH, epoch, mask=is_receiver)
+        tl.store(state + UNCOMBINED, 1, mask=is_receiver)
     if receives != 0:
-        _receive(link, epoch, kind, is_last, C)
+        _receive(link, epoch, kind, tl.sum(rows.column(sent, rank)), is_sound, is_receiver, C)
 
 
 @triton.jit
@@ -102,36 +115,22 @@ def _count_signals(base: tl.tensor, epoch: tl.tensor, C: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _exchange_counts(
-    link: Link,
-    epoch: tl.tensor,
-    ids: tl.tensor,
-    are_int64: tl.tensor,
-    tokens: tl.tensor,
-    first_token: tl.tensor,
-    C: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """For each rank, the row there of the first token from `first_token` on that goes to it."""
-    # Program 0 has no tokens before its share, so it counts them all, for the peers.
-    is_teller = tl.program_id(0) == 0
-    end = tl.where(is_teller, tokens, tl.minimum(first_token, tokens))
+def _count_tokens(ids: tl.tensor, are_int64: tl.tensor, end: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """For each rank, the number of tokens before `end` that go to it."""
     tallies = tl.zeros([C.COUNTED, C.RANKS], tl.int32)
     for first in range(0, end, C.COUNTED):
         token = first + tl.arange(0, C.COUNTED)
         experts, _ = _read_ids(ids, are_int64, tl.where(token < end, token, -1), C)
         tallies += _destinations(experts, C)
-    counts = tl.sum(tallies, axis=0)
-    if is_teller:
-        peer, rank = tl.arange(0, C.RANKS)[:, None], tl.arange(0, C.RANKS)[None, :]
-        theirs = _count_signals(base_of(link, peer, C), epoch, C) + link.rank * C.WORLD + rank
-        words = tl.broadcast_to(protocol.signal_word(epoch, counts)[None, :], C.RANKS, C.RANKS)
-        tl.atomic_xchg(theirs, words, mask=(peer < C.WORLD) & (rank < C.WORLD), sem="relaxed", scope="sys")
+    return tl.sum(tallies, axis=0)
 
-    # A combine proves that every peer is done with its last rows. Without one, their new counts do.
-    peers = tl.where(tl.load(protocol.state(link, C) + UNCOMBINED) != 0, C.WORLD, link.rank)
-    sent, is_sound = _wait_for_counts(link, epoch, peers, C)
-    is_lower = tl.arange(0, sent.shape[0])[:, None] < link.rank
-    return tl.sum(tl.where(is_lower, sent, 0), axis=0) + tl.where(is_teller, 0, counts), is_sound
+
+@triton.jit
+def _tell_counts(link: Link, epoch: tl.tensor, counts: tl.tensor, C: tl.constexpr) -> None:
+    peer, rank = tl.arange(0, C.RANKS)[:, None], tl.arange(0, C.RANKS)[None, :]
+    theirs = _count_signals(base_of(link, peer, C), epoch, C) + link.rank * C.WORLD + rank
+    words = tl.broadcast_to(protocol.signal_word(epoch, counts)[None, :], C.RANKS, C.RANKS)
+    tl.atomic_xchg(theirs, words, mask=(peer < C.WORLD) & (rank < C.WORLD), sem="relaxed", scope="sys")
 
 
 @triton.jit
@@ -184,21 +183,30 @@ def _send_routing(
 
 
 @triton.jit
-def _receive(
-    link: Link, epoch: tl.tensor, kind: tl.tensor, waits_for_rows: tl.tensor, C: tl.constexpr
-) -> None:
-    # Counts come before rows, so a rank that is only held up by a dead one is never blamed.
-    sent, is_sound = _wait_for_counts(link, epoch, C.WORLD, C)
-    count = tl.where(is_sound, tl.sum(rows.column(sent, link.rank)), 0)
-    part, parts = tl.program_id(0), tl.num_programs(0)
+def _pad(link: Link, count: tl.tensor, part: tl.tensor, parts: tl.tensor, C: tl.constexpr) -> None:
+    """Marks the rows from `count` on as unused."""
     protocol.fill_ones(link.base + C.AT_IDS, count * C.TOP_K, C.CAPACITY * C.TOP_K, part, parts, C)
     if C.SCATTERS and not C.EXPANDS:
         protocol.fill_ones(link.base + C.AT_HOMES, count, C.CAPACITY, part, parts, C)
-    if waits_for_rows:
+
+
+@triton.jit
+def _receive(
+    link: Link,
+    epoch: tl.tensor,
+    kind: tl.tensor,
+    count: tl.tensor,
+    is_sound: tl.tensor,
+    is_receiver: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    if is_sound:
+        _pad(link, count, tl.program_id(0), tl.num_programs(0), C)
+    if is_receiver:
         if is_sound:
             is_sound = protocol.wait_for_all(link, C.AT_ARRIVAL_SIGNALS, epoch, kind, C)
         tl.store(own_ints(link, C.AT_COUNT), tl.where(is_sound, count, -1))
         if ~is_sound:
-            protocol.fill_ones(link.base + C.AT_IDS, 0, (C.AT_COUNTS - C.AT_IDS) // 4, 0, 1, C)
-            if C.SCATTERS and not C.EXPANDS:
-                protocol.fill_ones(link.base + C.AT_HOMES, 0, C.CAPACITY, 0, 1, C)
+            _pad(link, 0, 0, 1, C)
+            words: tl.constexpr = (C.AT_COUNTS - C.AT_WEIGHTS) // 4  # the weights, and the rows that follow
+            protocol.fill_ones(link.base + C.AT_WEIGHTS, 0, words, 0, 1, C)

@@ -22,8 +22,8 @@ from moeyard.runtime.arithmetic import next_power_of_two
 from moeyard.runtime.device import device_info
 
 _DTYPES = (tl.float32, tl.bfloat16, tl.float16, tl.uint8)  # of ELEMENT_TYPES; fp8 is handled as bytes
-_TILE = 8  # rows copied at a time
-_PIECE_BYTES = 4096  # of each of them
+_MOST_TILE_ROWS = 8
+_TILE_BYTES = 32768  # copied at a time; half as many are quantized
 _SUMMED_BYTES = 16384  # of a token at a time
 
 
@@ -48,6 +48,8 @@ def _sizes(items: tuple[tuple[str, int], ...], threads: int) -> _Sizes:
         max(next_power_of_two(values["LOCAL_EXPERTS"] + 1), 64),
         next_power_of_two(values["HIDDEN"]),
     )
+    tile = min(next_power_of_two(values["MAX_TOKENS"]), _MOST_TILE_ROWS)
+    piece = _TILE_BYTES // max(tile, 2) // (2 if values["WIRE_FORMAT"] else 1)
     for name in ("X", "OUT", "WIRE"):
         kind = values[f"{name}_TYPE"]
         values |= {f"{name}_DTYPE": _DTYPES[kind], f"{name}_BYTES": ELEMENT_TYPES[kind].itemsize}
@@ -65,9 +67,9 @@ def _sizes(items: tuple[tuple[str, int], ...], threads: int) -> _Sizes:
             "COUNTED": min(
                 next_power_of_two(values["MAX_TOKENS"]), max(4 * threads // max(ranks, choices), 1)
             ),
-            "TILE": _TILE,
-            "EXPAND_TILE": min(max(16 * threads // (choices * bins), 1), _TILE),
-            "PIECE_BYTES": min(_PIECE_BYTES // (2 if values["WIRE_FORMAT"] else 1), max(4 * hidden, 128)),
+            "TILE": tile,
+            "EXPAND_TILE": min(max(16 * threads // (choices * bins), 1), tile),
+            "PIECE_BYTES": min(piece, max(4 * hidden, 128)),
             "SUMMED": min(_SUMMED_BYTES // max(values["OUT_BYTES"], 2), hidden),
         }
     )
@@ -112,7 +114,7 @@ def _objection_to_all_but_gather(problem: Problem) -> str | None:
 DISPATCH = Leg(
     "triton dispatch",
     functools.partial(_load, dispatch),
-    {8: Geometry(4, 512), 32: Geometry(16, 512), 256: Geometry(128, 512)},
+    {1: Geometry(1, 512), 8: Geometry(4, 512), 32: Geometry(16, 512), 256: Geometry(128, 512)},
     resets_counters=True,
 )
 EXPAND = Leg(
