@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated
 
 import torch
@@ -24,6 +25,13 @@ def verify(
     backend: Annotated[
         str | None, typer.Option(help="Only this one. The default is all that can run.")
     ] = None,
+    arch: Annotated[
+        str, typer.Option(help="For mla: gfx1250 forces that chip's sweep, interpreted where it is absent.")
+    ] = "auto",
+    replay: Annotated[
+        Path | None,
+        typer.Option(help="Check the calls that MOEYARD_DEBUG_DUMP saved in this folder instead."),
+    ] = None,
     device: DeviceOption = None,
     json: JsonOption = False,
 ) -> None:
@@ -31,21 +39,39 @@ def verify(
     target = resolve_device(device)
     for op in ops or ():
         check_choice("op", op, settings.OPS)
-    work = [(op, name) for op in ops or settings.OPS for name in _backends(op, backend, target)]
-    if settings.triton_is_interpreted() and any(name == "triton" for _, name in work):
+    if settings.triton_is_interpreted() and why_unavailable("triton", target) is None:
         importlib.import_module("moeyard.testing.interpreter").install()
-
-    checks: list[Check] = []
-    with progress_bar("Checking", shown=not json) as report:
-        for done, (op, name) in enumerate(work):
-            report(done, len(work))
-            checks += importlib.import_module(f"moeyard.testing.{op}").checks(target, name)
+    if replay is not None:
+        if ops or arch != "auto":
+            raise ValueError("--replay checks the calls in its folder; it takes no op and no --arch")
+        checks = list(importlib.import_module("moeyard.testing.replay").replay(replay, target, backend))
+    elif arch != "auto":
+        if ops != ["mla"] or backend not in (None, "triton"):
+            raise ValueError(
+                "--arch picks a Triton kernel of mla; use it as `moeyard verify mla --arch gfx1250`"
+            )
+        checks = list(importlib.import_module("moeyard.testing.mla").checks(target, "triton", arch=arch))
+    else:
+        checks = _sweep(
+            [(op, name) for op in ops or settings.OPS for name in _backends(op, backend, target)],
+            target,
+            json,
+        )
     if not checks:
         raise BackendError(f"the {backend} backend runs none of these ops on {target}")
     if is_first_rank():
         _report(checks, device_info(target).name, json)
     if not all(check.passed for check in checks):
         raise typer.Exit(1)
+
+
+def _sweep(work: list[tuple[str, str]], device: torch.device, is_quiet: bool) -> list[Check]:
+    checks: list[Check] = []
+    with progress_bar("Checking", shown=not is_quiet) as report:
+        for done, (op, backend) in enumerate(work):
+            report(done, len(work))
+            checks += importlib.import_module(f"moeyard.testing.{op}").checks(device, backend)
+    return checks
 
 
 def _backends(op: str, named: str | None, device: torch.device) -> Iterator[str]:

@@ -11,8 +11,10 @@ from moeyard.mla.layouts import TensorOrPair, cache_rows
 from moeyard.mla.plan import MLAPlan
 from moeyard.runtime.backends import choose_backend, why_unavailable
 from moeyard.runtime.checks import FLOAT_DTYPES, check_tensor, with_aligned_rows
+from moeyard.runtime.dump import dumped
 
 
+@dumped()
 def mla_decode(
     q: TensorOrPair,
     kv: TensorOrPair,
@@ -23,6 +25,7 @@ def mla_decode(
     causal: bool = True,
     qo_indptr: torch.Tensor | None = None,
     max_queries: int | None = None,
+    table_indptr: torch.Tensor | None = None,
     q_scale: torch.Tensor | None = None,
     kv_scale: torch.Tensor | None = None,
     latent_dim: int | None = None,
@@ -34,7 +37,12 @@ def mla_decode(
     batch_invariant: bool = False,
     config: str | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Attention of new tokens over a paged latent cache: out [tokens, heads, latent], lse [tokens, heads]."""
+    """Attention of new tokens over a paged latent cache. docs/mla.md describes each option.
+
+    `q` is [tokens, heads, latent + rope] and `kv` [pages, page_size, latent + rope]; either may be a
+    (latent, rope) pair of views. `seq_lens` include the new tokens. Returns out [tokens, heads, latent]
+    and the natural-log lse [tokens, heads].
+    """
     call = decode_call(
         q,
         kv,
@@ -44,6 +52,7 @@ def mla_decode(
         causal=causal,
         qo_indptr=qo_indptr,
         max_queries=max_queries,
+        table_indptr=table_indptr,
         q_scale=q_scale,
         kv_scale=kv_scale,
         latent_dim=latent_dim,
@@ -61,6 +70,7 @@ def mla_decode(
     return call.out, call.lse
 
 
+@dumped(writes=("kv",))
 def mla_append(
     kv: TensorOrPair,
     latent: torch.Tensor,
@@ -86,6 +96,7 @@ def mla_append(
         )
 
 
+@dumped()
 def merge_states(
     outs: torch.Tensor | Sequence[torch.Tensor],
     lses: torch.Tensor | Sequence[torch.Tensor],

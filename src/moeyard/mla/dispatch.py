@@ -14,6 +14,7 @@ from moeyard.mla.plan import MLAPlan
 from moeyard.mla.registry import Case, explain_miss, find_variant
 from moeyard.mla.space import Problem, choose_config
 from moeyard.mla.splits import MOST_SPLITS, TILE, SplitRule
+from moeyard.runtime import dump
 from moeyard.runtime.arithmetic import ceil_div, next_power_of_two
 from moeyard.runtime.backends import choose_backend
 from moeyard.runtime.checks import check_int, has_aligned_rows
@@ -33,8 +34,8 @@ def run_decode(
     batch_invariant: bool = False,
     config: str | None = None,
     target: DeviceInfo | None = None,
-) -> str | None:
-    """Returns the configuration that ran. `target` makes the choice as if for another GPU."""
+) -> None:
+    """`target` makes the choice as if for another GPU."""
     info = target or device_info(call.device)
     if expected_context is not None:
         check_int("expected_context", expected_context, least=0)
@@ -50,11 +51,13 @@ def run_decode(
     backend = choose_backend(
         "mla", backend, call.device, lambda name: _why_unsupported(name, call, problem.case)
     )
+    dump.note(backend=backend)
     variant = find_variant(backend, problem.case)
     if variant is None or not (call.batch and call.out.numel()):
         reference.decode(call)
-        return None
+        return
     chosen = choose_config(problem, variant, info, config)
+    dump.note(config=chosen)
     dense = call
     if not has_aligned_rows(call.out):
         dense = dataclasses.replace(
@@ -66,7 +69,6 @@ def run_decode(
         kernels("native.decode").decode(dense, problem, chosen)
     if dense is not call:
         call.out.copy_(dense.out)
-    return str(chosen)
 
 
 @functools.cache
@@ -101,5 +103,6 @@ def _why_unsupported(backend: str, call: DecodeCall, case: Case) -> str | None:
     if find_variant(backend, case) is None:
         return explain_miss(backend, case)
     if call.capacity > _MOST_CONTEXT or call.batch * ceil_div(call.capacity, TILE) > _MOST_TILES:
-        return f"the block table spans {call.batch} x {call.capacity} tokens; the most is 2^30 a request, 2^37 in all"
+        spanned = f"{call.batch} x {call.capacity}"
+        return f"the block table spans {spanned} tokens; the most is 2^30 a request, and 2^37 in all"
     return _why_cache_is_unreadable(backend, call.kv)

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from moeyard.formats.triton_encode import encode_row
 from moeyard.mla.layouts import FP8, FP8_LARGEST, LEAST_SCALE, SCALE_GROUP, Rows
-from moeyard.mla.triton.operands import block_of, launching_on
+from moeyard.mla.triton.operands import Widths, launching_on
 
 _FP8_LARGEST, _LEAST_SCALE, _SCALE_GROUP = map(tl.constexpr, (FP8_LARGEST, LEAST_SCALE, SCALE_GROUP))
 
@@ -30,16 +30,16 @@ def _store(row: tl.tensor, values: tl.tensor, width: tl.constexpr) -> None:
     do_not_specialize=["slot_count", "scale_stride"], do_not_specialize_on_alignment=["slots", "kv_scale"]
 )
 def append_kernel(
-    kv: tuple,
-    kv_strides: tuple,
-    new: tuple,
-    new_strides: tuple,
+    kv: tl.tuple,
+    kv_strides: tl.tuple,
+    new: tl.tuple,
+    new_strides: tl.tuple,
     slots: tl.tensor,
     kv_scale: tl.tensor,
     scale_stride: tl.tensor,
     slot_count: tl.tensor,
     page_size: tl.constexpr,
-    widths: tl.constexpr,
+    widths: tl.tuple,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
@@ -47,17 +47,17 @@ def append_kernel(
         page, row = slot // page_size, slot % page_size
         offset = page * kv_strides[0] + row * kv_strides[1]
         scale = 1.0 if kv_scale is None else tl.load(kv_scale + token * scale_stride)
-        latent = _load(new[0] + token * new_strides[0], scale, widths[0], widths[2])
+        latent = _load(new[0] + token * new_strides[0], scale, widths.latent, widths.latent_block)
         if kv[2] is not None:
-            groups = tl.reshape(latent, [widths[2] // _SCALE_GROUP, _SCALE_GROUP])
+            groups = tl.reshape(latent, [widths.latent_block // _SCALE_GROUP, _SCALE_GROUP])
             largest = tl.max(tl.where(groups == groups, tl.abs(groups), 0.0), 1)
             scales = tl.maximum(largest * (1 / _FP8_LARGEST), _LEAST_SCALE)
             tl.store(kv[2] + offset // 4 + tl.arange(0, scales.shape[0]), scales)
-            latent = tl.reshape(tl.div_rn(groups, scales[:, None]), [widths[2]])
-        _store(kv[0] + offset, latent, widths[0])
-        if widths[1] > 0:
-            rope = _load(new[1] + token * new_strides[1], scale, widths[1], widths[3])
-            _store(kv[1] + page * kv_strides[2] + row * kv_strides[3], rope, widths[1])
+            latent = tl.reshape(tl.div_rn(groups, scales[:, None]), [widths.latent_block])
+        _store(kv[0] + offset, latent, widths.latent)
+        if widths.rope > 0:
+            rope = _load(new[1] + token * new_strides[1], scale, widths.rope, widths.rope_block)
+            _store(kv[1] + page * kv_strides[2] + row * kv_strides[3], rope, widths.rope)
 
 
 def append(
@@ -76,5 +76,5 @@ def append(
             0 if kv_scale is None else kv_scale.stride(0),
             pages * page_size,
             page_size,
-            (*kv.widths, *map(block_of, kv.widths)),
+            Widths.of(kv.widths),
         )

@@ -31,11 +31,11 @@ def _load_rows(rows: tl.tensor, present: tl.tensor, width: tl.constexpr, block: 
 
 @triton.jit
 def load_queries(
-    latent_rows: tl.tensor, rope_rows: tl.tensor, live: tl.tensor, widths: tl.constexpr, product: tl.constexpr
+    latent_rows: tl.tensor, rope_rows: tl.tensor, live: tl.tensor, widths: tl.tuple, product: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The two parts, and for each row the factor that undoes their scaling."""
-    latent = _load_rows(latent_rows, live, widths[0], widths[2])
-    rope = _load_rows(rope_rows, live, widths[1], widths[3])
+    latent = _load_rows(latent_rows, live, widths.latent, widths.latent_block)
+    rope = _load_rows(rope_rows, live, widths.rope, widths.rope_block)
     factor = tl.full(live.shape, 1.0, tl.float32)
     if latent.dtype == tl.bfloat16 and product == tl.float16:
         # A power of two moves each row's largest value to fp16's top binade.
@@ -68,46 +68,53 @@ def _add_product(left: tl.tensor, right: tl.tensor, sums: tl.tensor, product: tl
 
 @triton.jit
 def _load_keys(
-    cache: tuple,
+    cache: tl.tuple,
     table: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
-    widths: tl.constexpr,
-    paging: tl.constexpr,
+    widths: tl.tuple,
+    paging: tl.tuple,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Tokens from `end` on, and pages outside the cache, read as zeros."""
     latent_base, rope_base, scales_base, pages, strides = cache
-    page_size: tl.constexpr = paging[0]
-    step: tl.constexpr = paging[1]
+    page_size: tl.constexpr = paging.page_size
+    step: tl.constexpr = paging.step
     position = start + tl.arange(0, step)
+    column = start // page_size
+    first = start - column * page_size
     if page_size % step == 0:
-        page = tl.load(table + start // page_size).to(tl.int64)
-        row = (start % page_size + tl.arange(0, step)).to(tl.int64)
+        page = tl.load(table + column).to(tl.int64)
+        row = (first + tl.arange(0, step)).to(tl.int64)
     else:
         page = tl.load(table + position // page_size, mask=position < end, other=-1).to(tl.int64)
         row = (position % page_size).to(tl.int64)
     in_cache = (page >= 0) & (page < pages)
-    if paging[2]:
+    if paging.descriptors:
         # Descriptors become asynchronous block copies, on GPUs that have them.
-        page, first = tl.where(in_cache, page, 0), start % page_size
+        page = tl.where(in_cache, page, 0)
         filled = tl.where(in_cache, tl.minimum(first + end - start, page_size), 0)
         latent = tl.make_tensor_descriptor(
-            latent_base + page * strides[0], [filled, widths[0]], [strides[1], 1], [step, widths[2]]
+            latent_base + page * strides[0],
+            [filled, widths.latent],
+            [strides[1], 1],
+            [step, widths.latent_block],
         ).load([first, 0])
         rope = tl.make_tensor_descriptor(
-            rope_base + page * strides[2], [filled, widths[1]], [strides[3], 1], [step, widths[3]]
+            rope_base + page * strides[2], [filled, widths.rope], [strides[3], 1], [step, widths.rope_block]
         ).load([first, 0])
     else:
         present = (position < end) & in_cache
         offset = page * strides[0] + row * strides[1]
-        latent = _load_rows(latent_base + offset, present, widths[0], widths[2])
-        rope = _load_rows(rope_base + page * strides[2] + row * strides[3], present, widths[1], widths[3])
+        latent = _load_rows(latent_base + offset, present, widths.latent, widths.latent_block)
+        rope = _load_rows(
+            rope_base + page * strides[2] + row * strides[3], present, widths.rope, widths.rope_block
+        )
         if scales_base is not None:
             scales = _load_rows(scales_base + offset // 4, present, _SCALE_GROUPS, _SCALE_GROUPS)
             groups = tl.reshape(
-                _widened(latent).to(tl.float32), [step, _SCALE_GROUPS, widths[2] // _SCALE_GROUPS]
+                _widened(latent).to(tl.float32), [step, _SCALE_GROUPS, widths.latent_block // _SCALE_GROUPS]
             )
-            latent = tl.reshape(groups * scales[:, :, None], [step, widths[2]])
+            latent = tl.reshape(groups * scales[:, :, None], [step, widths.latent_block])
     return latent, rope
 
 
@@ -117,32 +124,29 @@ def attend(
     q_rope: tl.tensor,
     scale: tl.tensor,
     keys_seen: tl.tensor,
-    cache: tuple,
+    cache: tl.tuple,
     table: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
-    widths: tl.constexpr,
-    paging: tl.constexpr,
+    widths: tl.tuple,
+    paging: tl.tuple,
     product: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The normalized result, and its lse in base 2.
-
-    `widths` is (latent, rope, and each as a block), and `paging` is (page size, step, use descriptors).
-    """
+    """The normalized result, and its lse in base 2."""
     rows: tl.constexpr = q_latent.shape[0]
-    step: tl.constexpr = paging[1]
+    step: tl.constexpr = paging.step
     weight_type: tl.constexpr = tl.bfloat16 if product == tl.bfloat16 else tl.float16
     headroom: tl.constexpr = 0.0 if product == tl.bfloat16 else 14.0  # keeps small weights alive in fp16
     largest = tl.full([rows], LOWEST, tl.float32)
     total = tl.zeros([rows], tl.float32)
-    sums = tl.zeros([rows, widths[2]], tl.float32)
+    sums = tl.zeros([rows, widths.latent_block], tl.float32)
     for first in range(start, end, step):
         latent, rope = _load_keys(cache, table, first, end, widths, paging)
         values = _widened(latent)
         if not product.is_fp8():
             latent, rope = values, _widened(rope)
         logits = _add_product(q_latent, tl.trans(latent), tl.zeros([rows, step], tl.float32), product)
-        if widths[1] > 0:
+        if widths.rope > 0:
             logits = _add_product(q_rope, tl.trans(rope), logits, product)
         seen = (first + tl.arange(0, step))[None, :] < keys_seen[:, None]
         logits = tl.where(seen, logits * scale[:, None], -float("inf"))

@@ -10,7 +10,7 @@ from moeyard.mla.registry import Variant
 from moeyard.mla.space import Config, Problem
 from moeyard.mla.triton.attend import attend, load_queries
 from moeyard.mla.triton.merge import LN2, merge_pieces
-from moeyard.mla.triton.operands import block_of, launching_on, readable
+from moeyard.mla.triton.operands import Paging, Widths, launching_on, readable
 from moeyard.mla.triton.requests import context_of, plan_kernel, queries_of, request_at, span_of
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.checks import has_aligned_rows, with_aligned_rows
@@ -21,13 +21,13 @@ from moeyard.runtime.checks import has_aligned_rows, with_aligned_rows
     do_not_specialize_on_alignment=["table", "table_indptr", "seq_lens", "qo_indptr", "q_scale", "kv_scale"],
 )
 def decode_kernel(
-    q: tuple,
-    q_strides: tuple,
-    kv: tuple,
-    kv_strides: tuple,
-    results: tuple,
-    out_strides: tuple,
-    scratch: tuple,
+    q: tl.tuple,
+    q_strides: tl.tuple,
+    kv: tl.tuple,
+    kv_strides: tl.tuple,
+    results: tl.tuple,
+    out_strides: tl.tuple,
+    scratch: tl.tuple,
     ends: tl.tensor,
     table: tl.tensor,
     table_indptr: tl.tensor,
@@ -35,7 +35,7 @@ def decode_kernel(
     qo_indptr: tl.tensor,
     q_scale: tl.tensor,
     kv_scale: tl.tensor,
-    scale_strides: tuple,
+    scale_strides: tl.tuple,
     table_stride: tl.tensor,
     table_length: tl.tensor,
     pages: tl.tensor,
@@ -46,8 +46,8 @@ def decode_kernel(
     log2_scale: tl.tensor,
     heads: tl.constexpr,
     rows: tl.constexpr,
-    widths: tl.constexpr,
-    paging: tl.constexpr,
+    widths: tl.tuple,
+    paging: tl.tuple,
     product: tl.constexpr,
     most_pieces: tl.constexpr,
     least_span: tl.constexpr,
@@ -56,7 +56,7 @@ def decode_kernel(
     partials, partial_lses, pieces = scratch
     row = tl.program_id(0) * rows + tl.arange(0, rows)
     query, head = row // heads, (row % heads).to(tl.int64)
-    columns = tl.arange(0, widths[2])[None, :]
+    columns = tl.arange(0, widths.latent_block)[None, :]
 
     # With no more parts than units, none is empty, and so a request's pieces have consecutive numbers.
     part, total = tl.program_id(1), tl.load(ends + batch - 1)
@@ -70,7 +70,7 @@ def decode_kernel(
         opens, closes = unit == request_start, following == request_end
 
         # The closing piece runs to the true length, whatever the plan says.
-        table_start, length = context_of(seq_lens, table_indptr, request, table_length, paging[0])
+        table_start, length = context_of(seq_lens, table_indptr, request, table_length, paging.page_size)
         span = span_of(length, most_pieces, least_span)
         start = tl.minimum((unit - request_start) * span, length).to(tl.int32)
         end = tl.where(closes, length, tl.minimum((following - request_start) * span, length)).to(tl.int32)
@@ -99,7 +99,7 @@ def decode_kernel(
         piece = request * most_pieces + (unit - request_start).to(tl.int32) if most_pieces else part
         tl.store(pieces + 2 * request, piece, mask=opens & (tl.program_id(0) == 0))
         tl.store(pieces + 2 * request + 1, piece, mask=closes & (tl.program_id(0) == 0))
-        stored = live[:, None] & (columns < widths[0])
+        stored = live[:, None] & (columns < widths.latent)
         if opens & closes:
             tl.store(
                 out + (token * out_strides[0] + head * out_strides[1])[:, None] + columns, result, mask=stored
@@ -109,7 +109,7 @@ def decode_kernel(
             # Under the even split a part may close one request and open another, so it has two slots.
             slot = piece if most_pieces else piece + opens.to(tl.int32) * tl.num_programs(1)
             scratch_row = slot.to(tl.int64) * max_queries * heads + row
-            tl.store(partials + scratch_row[:, None] * widths[0] + columns, result, mask=stored)
+            tl.store(partials + scratch_row[:, None] * widths.latent + columns, result, mask=stored)
             tl.store(partial_lses + scratch_row, log2_lse, mask=live)
         unit, request = following, request + closes.to(tl.int32)
 
@@ -118,13 +118,12 @@ def decode(
     call: DecodeCall, problem: Problem, config: Config, variant: Variant, plan: MLAPlan | None
 ) -> None:
     case, rule, device = problem.case, problem.rule, call.device
-    latent_dim, rope_dim = case.widths
     q_latent, q_rope = (readable(with_aligned_rows(part), case.arch) for part in (call.q.latent, call.q.rope))
     kv_latent, kv_rope = (readable(part, case.arch) for part in (call.kv.latent, call.kv.rope))
     table, seq_lens, table_indptr = call.block_table, call.seq_lens, call.table_indptr
     scratch_rows = rule.slots(problem.batch, config.parts) * problem.rows
     scratch = (
-        torch.empty(scratch_rows, latent_dim, dtype=torch.float32, device=device),
+        torch.empty(scratch_rows, case.widths[0], dtype=torch.float32, device=device),
         torch.empty(scratch_rows, dtype=torch.float32, device=device),
         torch.empty(problem.batch, 2, dtype=torch.int32, device=device),
     )
@@ -166,8 +165,8 @@ def decode(
             log2_scale=call.log2_scale,
             heads=case.heads,
             rows=config.rows,
-            widths=(latent_dim, rope_dim, block_of(latent_dim), block_of(rope_dim)),
-            paging=(problem.page_size, config.step, descriptors),
+            widths=Widths.of(case.widths),
+            paging=Paging(*map(tl.constexpr, (problem.page_size, config.step, descriptors))),
             product=_product_type(problem, variant),
             most_pieces=rule.most_pieces,
             least_span=rule.least_span,

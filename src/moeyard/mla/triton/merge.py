@@ -49,9 +49,9 @@ def _merge_row(
     do_not_specialize=["opening_slots", "tokens", "max_queries"], do_not_specialize_on_alignment=["qo_indptr"]
 )
 def merge_pieces_kernel(
-    results: tuple,
-    out_strides: tuple,
-    scratch: tuple,
+    results: tl.tuple,
+    out_strides: tl.tuple,
+    scratch: tl.tuple,
     qo_indptr: tl.tensor,
     opening_slots: tl.tensor,
     tokens: tl.tensor,
@@ -106,8 +106,8 @@ def merge_pieces_kernel(
 
 @triton.jit
 def _store_row(
-    results: tuple,
-    strides: tuple,
+    results: tl.tuple,
+    strides: tl.tuple,
     row: tl.tensor,
     columns: tl.tensor,
     values: tl.tensor,

@@ -1,14 +1,35 @@
 """Tensors as the Triton kernels take them."""
 
 import contextlib
+from typing import NamedTuple
 
 import torch
+import triton.language as tl
 
 from moeyard.mla.layouts import FP8
 from moeyard.runtime.arithmetic import next_power_of_two
 
 _ARCHS_WITHOUT_FP8 = ("sm_80", "sm_86", "sm_87")
 _LEAST_DOT_WIDTH = 16
+
+
+class Widths(NamedTuple):
+    """Of a row's two parts, and of the blocks that hold them."""
+
+    latent: tl.constexpr
+    rope: tl.constexpr
+    latent_block: tl.constexpr
+    rope_block: tl.constexpr
+
+    @classmethod
+    def of(cls, widths: tuple[int, int]) -> "Widths":
+        return cls(*map(tl.constexpr, (*widths, *map(block_of, widths))))
+
+
+class Paging(NamedTuple):
+    page_size: tl.constexpr
+    step: tl.constexpr  # tokens in one product
+    descriptors: tl.constexpr  # whether they are loaded through tensor descriptors
 
 
 def readable(tensor: torch.Tensor, arch: str) -> torch.Tensor:

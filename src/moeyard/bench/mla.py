@@ -1,0 +1,137 @@
+"""`moeyard bench mla`: the standard shapes against FlashMLA, then variations against our plain case."""
+
+import dataclasses
+import functools
+import itertools
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from moeyard.bench import mla_peer
+from moeyard.bench.results import Measurement
+from moeyard.bench.timing import cold_copies, floor_us, time_us
+from moeyard.mla.registry import HOPPER_WIDTHS, Case, explain_miss, find_variant
+from moeyard.mla.space import Problem
+from moeyard.mla.splits import SplitRule
+from moeyard.runtime.backends import choose_backend
+from moeyard.runtime.device import device_info
+from moeyard.testing.mla_inputs import Inputs, Shape
+
+# Batch, queries, heads, context.
+STANDARD_SHAPES = (
+    (1, 1, 16, 32768),
+    (8, 1, 16, 4096),
+    (32, 1, 16, 4096),
+    (128, 1, 16, 4096),
+    (128, 2, 16, 4096),
+    (1, 1, 128, 8192),
+    (32, 1, 128, 4096),
+    (128, 1, 64, 4096),
+    (128, 1, 128, 4096),
+    (128, 2, 128, 4096),
+)
+_CPU_SHAPES = ((2, 1, 16, 128),)
+_KINDS = ("bf16", "fp8")
+_SERVING_COLUMNS = 2500  # an engine's block table, for 160K tokens a request
+
+
+def measure(device: torch.device, backend: str | None, quick: bool) -> Iterator[Measurement]:
+    """`quick` keeps to the standard shapes on one backend."""
+    bench = _Bench(device, backend)
+    sizes = STANDARD_SHAPES if device.type == "cuda" else _CPU_SHAPES
+    standard = [standard_shape(*size, kind) for kind in _KINDS for size in sizes]
+    for shape in standard:
+        yield bench.against_peer(f"MLA decode, {shape.cache}", shape)
+    if quick:
+        return
+    few_heads = [shape for shape in standard if _is_single(shape, 16) and len(shape.lengths) not in (1, 8)]
+    many_heads = [shape for shape in standard if _is_single(shape, 128) and len(shape.lengths) > 1]
+    for shape in few_heads:
+        for size in (1, 16):
+            yield bench.against_own("MLA, small pages", shape, dataclasses.replace(shape, page_size=size))
+        wide = dataclasses.replace(shape, spare_columns=_SERVING_COLUMNS)
+        yield bench.against_own("MLA, a block table for 160K tokens", shape, wide)
+    for shape in few_heads + many_heads:
+        yield bench.against_own("MLA, ragged lengths", shape, ragged(shape))
+    for shape in standard:
+        yield bench.against_own("MLA, batch-invariant", shape, shape, batch_invariant=True)
+    for shape in few_heads[-1:] + many_heads[-1:]:
+        for base, other in _other_formats(shape):
+            yield bench.against_own("MLA, other formats", base, other)
+    if bench.backend == "native":
+        for shape in standard:
+            yield bench.against_own("MLA, Triton against native", shape, shape, backend="triton")
+
+
+def standard_shape(batch: int, queries: int, heads: int, context: int, kind: str) -> Shape:
+    return Shape((context,) * batch, heads, queries, kind, kind, spare_columns=0)
+
+
+def ragged(shape: Shape) -> Shape:
+    """The same total, cut at random: most requests are short, and a few several times the mean."""
+    total = sum(shape.lengths)
+    cuts = [0, *sorted(random.Random(0).sample(range(1, total), len(shape.lengths) - 1)), total]
+    return dataclasses.replace(shape, lengths=tuple(end - start for start, end in itertools.pairwise(cuts)))
+
+
+def _is_single(shape: Shape, heads: int) -> bool:
+    return (shape.queries, shape.heads) == (1, heads)
+
+
+def _other_formats(shape: Shape) -> Iterator[tuple[Shape, Shape]]:
+    """Each beside the standard case that is nearest in bytes and in the width of its products."""
+    half, fp8 = (dataclasses.replace(shape, q=kind, cache=kind) for kind in _KINDS)
+    yield half, dataclasses.replace(half, q="fp16", cache="fp16")
+    yield half, dataclasses.replace(half, q="fp8")
+    yield fp8, dataclasses.replace(fp8, rope_split2=True)
+    for cache in ("fp8", "fp8_656"):
+        yield fp8 if shape.heads <= 16 else half, dataclasses.replace(half, cache=cache)
+    for widths in HOPPER_WIDTHS[1:]:
+        yield half, dataclasses.replace(half, widths=widths)
+        yield fp8, dataclasses.replace(fp8, widths=widths)
+
+
+class _Bench:
+    def __init__(self, device: torch.device, backend: str | None) -> None:
+        self._device, self._arch = device, device_info(device).arch
+        plain = Case(self._arch, "bf16", "bf16", HOPPER_WIDTHS[0], heads=1, queries=1)
+        self.backend = choose_backend(
+            "mla",
+            backend,
+            device,
+            lambda name: None if find_variant(name, plain) else explain_miss(name, plain),
+        )
+        self._times: dict[Shape, float] = {}
+
+    def against_peer(self, group: str, shape: Shape) -> Measurement:
+        inputs = Inputs(shape, self._device)
+        copies = self._copies(inputs)
+        ours = self._measure(group, inputs, copies, backend=self.backend)
+        self._times[shape] = ours.time_us
+        if peer := mla_peer.flash_mla_call(inputs):
+            ours.peers_us[mla_peer.NAME] = self._time(peer, copies)
+        return ours
+
+    def against_own(self, group: str, base: Shape, shape: Shape, **options: Any) -> Measurement:
+        inputs = Inputs(shape, self._device)
+        ours = self._measure(group, inputs, self._copies(inputs), **{"backend": self.backend} | options)
+        ours.peers_us["plain case"] = self._times[base]
+        return ours
+
+    def _copies(self, inputs: Inputs) -> list[torch.Tensor]:
+        count = cold_copies(inputs.pages.nbytes) if self._device.type == "cuda" else 1
+        return [inputs.pages, *(inputs.pages.clone() for _ in range(count - 1))]
+
+    def _time(self, call: Callable[[Any], object], caches: Sequence[Any]) -> float:
+        return time_us([functools.partial(call, cache) for cache in caches], self._device)
+
+    def _measure(self, group: str, inputs: Inputs, copies: list[torch.Tensor], **options: Any) -> Measurement:
+        shape, batch = inputs.shape, len(inputs.shape.lengths)
+        time = self._time(lambda kv: inputs.run(kv=kv, **options), [*map(inputs.laid_out, copies)])
+        errors = inputs.errors(inputs.run(**options), sorted({0, batch // 2, batch - 1}))
+        case = Case(self._arch, shape.q, shape.cache, shape.widths, shape.heads, max(shape.query_counts))
+        problem = Problem(case, batch, shape.page_size, sum(shape.lengths) // batch, SplitRule())
+        floor = floor_us(problem.moved_bytes, problem.flops, 8 if shape.q == shape.cache == "fp8" else 16)
+        return Measurement(group, str(shape), options["backend"], time, floor, errors.out, shape.limit)

@@ -1,0 +1,1 @@
+"""Thin adapters with the signatures of other libraries."""

@@ -1,0 +1,186 @@
+"""Saves the calls of public ops under MOEYARD_DEBUG_DUMP, for `moeyard verify --replay`.
+
+A call is a folder: call.json, inputs.safetensors and outputs.safetensors. The inputs are written first,
+so they survive a crash. Tensors are saved as the bytes that they span, which keeps strides and aliasing.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+import inspect
+import itertools
+import json
+import math
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from moeyard.runtime import settings
+
+VERSION = 1
+_ALIGNMENT = 256  # a saved span starts at such an offset, so that its tensors are as aligned as they were
+_P, _R = ParamSpec("_P"), TypeVar("_R")
+_numbers = itertools.count()
+_open_calls: list[dict[str, Any]] = []
+
+
+def dumped(*, writes: tuple[str, ...] = ()) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """Marks a public op. `writes` names the arguments that it changes and does not return."""
+
+    def decorate(op: Callable[_P, _R]) -> Callable[_P, _R]:
+        @functools.wraps(op)
+        def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+            if torch.compiler.is_compiling() or (root := settings.debug_dump_dir()) is None:
+                return op(*args, **kwargs)
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                warnings.warn(
+                    "MOEYARD_DEBUG_DUMP skips calls that a graph is capturing", RuntimeWarning, stacklevel=2
+                )
+                return op(*args, **kwargs)
+            return _dump_call(root, op, inspect.signature(op).bind(*args, **kwargs), writes)
+
+        return call
+
+    return decorate
+
+
+def note(**facts: object) -> None:
+    """Adds facts, such as the backend or the configuration, to the call that is being dumped, if any."""
+    if _open_calls:
+        _open_calls[-1]["chosen"] |= _summary(facts)
+
+
+def note_launch(kernel: str, arguments: Mapping[str, object], **launch: object) -> None:
+    if _open_calls:
+        _open_calls[-1]["launches"].append(_summary({"kernel": kernel, **launch, "arguments": arguments}))
+
+
+def _dump_call(
+    root: Path, op: Callable[..., _R], bound: inspect.BoundArguments, writes: tuple[str, ...]
+) -> _R:
+    folder = root / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-{next(_numbers):06}-{op.__name__}"
+    record: dict[str, Any] = {"version": VERSION, "op": op.__name__, "chosen": {}, "launches": []}
+    _save(folder, record, "inputs", dict(bound.arguments))
+    _open_calls.append(record)
+    try:
+        with _noting_triton_launches():
+            result = op(*bound.args, **bound.kwargs)
+    finally:
+        _open_calls.pop()
+    _save(folder, record, "outputs", {"result": result} | {name: bound.arguments[name] for name in writes})
+    return result
+
+
+def _save(folder: Path, record: dict[str, Any], side: str, values: dict[str, Any]) -> None:
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    spans = _Spans()
+    record[side] = {name: spans.describe(value) for name, value in values.items()}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        save_file(spans.read(), folder / f"{side}.safetensors")
+        (folder / "call.json").write_text(json.dumps(record, indent=1), encoding="utf-8")
+    except (OSError, SafetensorError) as error:
+        warnings.warn(
+            f"MOEYARD_DEBUG_DUMP could not write to {folder.parent}: {error}", RuntimeWarning, stacklevel=4
+        )
+
+
+class _Spans:
+    """Describes values in JSON, and gathers the memory of their tensors."""
+
+    def __init__(self) -> None:
+        self._views: dict[tuple[torch.device, int], list[tuple[torch.Tensor, dict[str, Any]]]] = {}
+
+    def describe(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            view = {
+                "type": "tensor",
+                "dtype": _name(value.dtype),
+                "shape": value.shape,
+                "strides": value.stride(),
+            }
+            self._views.setdefault((value.device, value.untyped_storage().data_ptr()), []).append(
+                (value, view)
+            )
+            return view
+        if isinstance(value, list | tuple):
+            return [self.describe(each) for each in value]
+        if isinstance(value, torch.dtype):
+            return {"type": "dtype", "name": _name(value)}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        # No packed layout ever reaches a file.
+        if hasattr(value, "unpack"):
+            return {"type": type(value).__name__, "unpacked": self.describe(value.unpack())}
+        names = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
+        return {"type": type(value).__name__} | {name: self.describe(getattr(value, name)) for name in names}
+
+    def read(self) -> dict[str, torch.Tensor]:
+        """Also completes the descriptions, with each tensor's span and its offset there."""
+        spans = {}
+        for index, views in enumerate(self._views.values()):
+            starts, ends = zip(*(_byte_range(tensor) for tensor, _ in views), strict=True)
+            first, storage = min(starts) // _ALIGNMENT * _ALIGNMENT, views[0][0].untyped_storage()
+            memory = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+            spans[str(index)] = memory[first : max(ends)].to("cpu", copy=True)
+            for start, (_, view) in zip(starts, views, strict=True):
+                view |= {"span": str(index), "offset": start - first}
+        return spans
+
+
+def _byte_range(tensor: torch.Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    return start, start + (last + 1 if tensor.numel() else 0) * tensor.element_size()
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _summary(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        layout = f"{list(value.shape)} strides {list(value.stride())}"
+        return f"{_name(value.dtype)} {layout} at {value.data_ptr():#x}"
+    if isinstance(value, Mapping):
+        return {name: _summary(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_summary(each) for each in value]
+    if isinstance(value, bytes):
+        return value.hex()
+    is_plain = value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+    return value if is_plain else str(value)
+
+
+@contextlib.contextmanager
+def _noting_triton_launches() -> Iterator[None]:
+    """Triton's own launch hooks get no arguments, and do not run under its interpreter."""
+    if _open_calls[1:] or "triton" in settings.disabled_backends() or not importlib.util.find_spec("triton"):
+        yield
+        return
+    from triton.runtime.jit import KernelInterface
+
+    launcher = KernelInterface.__getitem__
+
+    def noting_launcher(kernel: Any, grid: Any) -> Callable[..., Any]:
+        def launch(*args: Any, **kwargs: Any) -> Any:
+            note_launch(
+                kernel.fn.__name__, dict(zip(kernel.arg_names, args, strict=False)) | kwargs, grid=grid
+            )
+            return launcher(kernel, grid)(*args, **kwargs)
+
+        return launch
+
+    KernelInterface.__getitem__ = noting_launcher
+    try:
+        yield
+    finally:
+        KernelInterface.__getitem__ = launcher

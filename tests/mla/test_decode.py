@@ -1,0 +1,248 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import moeyard as my
+from moeyard.mla.registry import HOPPER_WIDTHS
+from moeyard.testing.mla_inputs import Inputs, Shape
+
+FORMATS = [("bf16", "bf16"), ("bf16", "fp8"), ("fp8", "fp8"), ("bf16", "fp8_656")]
+RARER_FORMATS = [
+    ("fp16", "fp16"),
+    ("fp8", "bf16"),
+    ("fp8", "fp16"),
+    ("fp16", "fp8"),
+    ("fp16", "fp8_656"),
+    ("fp8", "fp8_656"),
+]
+formats = pytest.mark.parametrize(("q", "cache"), FORMATS)
+
+
+def assert_close(inputs, result, requests=None):
+    errors = inputs.errors(result, requests)
+    assert errors.out <= inputs.shape.limit and errors.lse <= inputs.shape.lse_limit, (inputs.shape, errors)
+
+
+def check(shape, device, backend, **options):
+    inputs = Inputs(shape, device)
+    assert_close(inputs, inputs.run(backend=backend, **options))
+
+
+def same_bits(first, second):
+    return all(torch.equal(a, b) for a, b in zip(first, second, strict=True))
+
+
+@pytest.mark.parametrize(("q", "cache"), FORMATS + RARER_FORMATS)
+def test_each_format_with_sharp_logits(device, backend, q, cache):
+    check(Shape((257, 65), q=q, cache=cache, spread=8), device, backend)
+
+
+@pytest.mark.parametrize(("q", "cache"), [("bf16", "fp16"), ("fp16", "bf16")])
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_neither_16_bit_type_is_rounded_to_the_other(device, backend, q, cache):
+    check(Shape((257, 65), q=q, cache=cache, spread=8), device, backend)
+
+
+@pytest.mark.parametrize(("heads", "queries"), [(1, 1), (5, 8), (20, 1), (96, 1), (128, 2)])
+@pytest.mark.parametrize("cache", ["bf16", "fp8"])
+def test_heads_and_queries(device, backend, heads, queries, cache):
+    check(Shape((130, 5), heads, queries, cache=cache), device, backend)
+
+
+@pytest.mark.parametrize("widths", HOPPER_WIDTHS[1:])
+@pytest.mark.parametrize(("q", "cache"), FORMATS[:3])
+def test_widths(device, backend, widths, q, cache):
+    check(Shape((200,), q=q, cache=cache, widths=widths), device, backend)
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_widths_that_are_no_power_of_two(device, backend):
+    check(Shape((70,), 3, widths=(48, 8), page_size=7), device, backend)
+
+
+@formats
+@pytest.mark.parametrize("page_size", [1, 4, 48, 128])
+def test_unused_memory_never_reaches_a_result(device, backend, page_size, q, cache):
+    check(Shape((13, 70), q=q, cache=cache, page_size=page_size), device, backend)
+
+
+def test_rope_split2_is_read_in_place(device, backend):
+    check(Shape((65, 128), 8, 2, "fp8", "fp8", rope_split2=True), device, backend)
+
+
+def test_without_a_causal_mask_every_query_sees_every_key(device, backend):
+    check(Shape((66, 2), 4, 3, causal=False), device, backend)
+
+
+@settings(max_examples=8)
+@given(
+    requests=st.lists(st.tuples(st.integers(0, 200), st.integers(0, 4)), min_size=1, max_size=5),
+    formats=st.sampled_from(FORMATS),
+    page_size=st.sampled_from([3, 64]),
+    num_splits=st.sampled_from([None, 1, 3]),
+)
+def test_ragged_batches(device, backend, requests, formats, page_size, num_splits):
+    lengths, queries = zip(*requests, strict=True)
+    check(Shape(lengths, 4, queries, *formats, page_size=page_size), device, backend, num_splits=num_splits)
+
+
+@pytest.mark.gpu
+@formats
+@pytest.mark.parametrize("backend", ["triton", pytest.param("native", marks=pytest.mark.hopper)])
+@pytest.mark.parametrize(
+    ("lengths", "heads"), [((70001,), 16), ((20000, *range(1100)), 16), ((700,) * 150, 128)]
+)
+def test_large_batches_and_long_contexts_repeat_their_bits(device, backend, lengths, heads, q, cache):
+    inputs = Inputs(Shape(lengths, heads, q=q, cache=cache), device)
+    result = inputs.run(backend=backend)
+    assert_close(inputs, result, range(0, len(lengths), 13))
+    assert all(same_bits(result, inputs.run(backend=backend)) for _ in range(5))
+
+
+@formats
+def test_batch_invariant_bits_ignore_the_other_requests(device, backend, q, cache):
+    inputs = Inputs(Shape((1100, 70, 0), 16, (1, 2, 1), q, cache), device)
+    together = inputs.run(backend=backend, batch_invariant=True)
+    assert_close(inputs, together)
+    first = {name: inputs.options[name][:1] for name in ("q_scale", "kv_scale") if name in inputs.options}
+    first |= {"q": inputs.q[:1], "block_table": inputs.block_table[:1], "seq_lens": inputs.seq_lens[:1]}
+    alone = inputs.run(**first, qo_indptr=None, max_queries=None, backend=backend, batch_invariant=True)
+    assert same_bits(alone, [part[:1] for part in together])
+
+
+@formats
+def test_a_nan_query_stays_in_its_row(device, backend, q, cache):
+    inputs = Inputs(Shape((150,), q=q, cache=cache), device)
+    clean = inputs.run(backend=backend)
+    inputs.q.view(torch.uint8)[0, 3, :2] = 255
+    out, lse = inputs.run(backend=backend)
+    others = torch.arange(16) != 3
+    assert out[0, 3].isnan().all() and lse[0, 3].isnan()
+    assert same_bits((out[0, others], lse[0, others]), [part[0, others] for part in clean])
+
+
+@pytest.mark.parametrize("cache", ["bf16", "fp8"])
+@pytest.mark.parametrize("size", [2.0**-40, 2.0**40])
+def test_bf16_queries_keep_their_range(device, backend, cache, size):
+    inputs = Inputs(Shape((150,), cache=cache), device)
+    assert_close(
+        inputs, inputs.run(q=inputs.q * size, softmax_scale=inputs.softmax_scale / size, backend=backend)
+    )
+
+
+@pytest.mark.parametrize("size", [2.0**-40, 2.0**40])
+def test_bf16_values_keep_their_range_through_a_split(device, backend, size):
+    inputs = Inputs(Shape((150,)), device)
+    out, lse = inputs.run(kv=inputs.kv * size, softmax_scale=inputs.softmax_scale / size, backend=backend)
+    assert_close(inputs, (out / size, lse))
+
+
+@formats
+def test_a_late_large_logit_rescales_the_sums_even_under_a_negative_scale(device, backend, q, cache):
+    check(Shape((400,), q=q, cache=cache, spread=-12), device, backend, num_splits=1)
+
+
+@pytest.mark.parametrize("page_size", [4, 64])
+def test_a_length_stops_at_the_end_of_the_table(device, backend, page_size):
+    inputs = Inputs(Shape((128, 0), page_size=page_size, spare_columns=0), device)
+    assert_close(inputs, inputs.run(seq_lens=torch.tensor([1 << 40, -7], device=device), backend=backend))
+
+
+@pytest.mark.parametrize("page_size", [4, 64])
+@pytest.mark.parametrize("page", [-1, 1 << 20, 1 << 32])
+def test_a_page_outside_the_cache_holds_zeros(device, backend, page, page_size):
+    inputs = Inputs(Shape((100,), page_size=page_size), device)
+    table = inputs.block_table.long()
+    table[0, 0], inputs.key_rows[:page_size] = page, 0
+    assert_close(inputs, inputs.run(block_table=table, backend=backend))
+
+
+def test_tokens_of_no_request_get_the_empty_result(device, backend):
+    inputs = Inputs(Shape((70, 9), 4, (1, 2)), device)
+    q = inputs.q[[0, 0, 1, 2, 2, 2]]
+    out = torch.full((6, 4, 512), math.nan, dtype=torch.bfloat16, device=device)
+    _, lse = inputs.run(q=q, qo_indptr=torch.tensor([1, 2, 5], device=device), out=out, backend=backend)
+    assert_close(inputs, (out[1:4], lse[1:4]))
+    assert (out[[0, 4, 5]] == 0).all() and (lse[[0, 4, 5]] == -math.inf).all()
+
+
+@pytest.mark.parametrize(
+    ("batch", "queries", "pages", "columns"), [(0, 1, 2, 1), (2, 0, 2, 1), (2, 1, 0, 1), (2, 1, 2, 0)]
+)
+def test_empty_is_legal(device, backend, batch, queries, pages, columns):
+    q = torch.ones(batch * queries, 16, 576, dtype=torch.bfloat16, device=device)
+    table = torch.zeros(batch, columns, dtype=torch.int32, device=device)
+    out, lse = my.mla_decode(
+        q, q.new_ones(pages, 64, 576), table, table.new_zeros(batch), softmax_scale=1, backend=backend
+    )
+    assert out.shape == (len(q), 16, 512) and (out == 0).all() and (lse == -math.inf).all()
+
+
+@pytest.mark.parametrize("padding", [8, 3])
+def test_strided_arguments(device, backend, padding):
+    def padded(tensor, extra):
+        wide = tensor.new_zeros(*tensor.shape[:-1], tensor.shape[-1] + extra)
+        return wide[..., :-extra].copy_(tensor)
+
+    inputs = Inputs(Shape((70, 130), 4), device)
+    out = padded(torch.zeros(4, 2, 512, dtype=torch.float16, device=device), padding).transpose(0, 1)
+    result = inputs.run(
+        q=padded(inputs.q.transpose(0, 1), padding).transpose(0, 1),
+        kv=(padded(inputs.kv[..., :512], 16), inputs.kv[..., 512:].contiguous()),
+        block_table=inputs.block_table.T.contiguous().T,
+        seq_lens=inputs.seq_lens.repeat_interleave(2)[::2],
+        out=out,
+        backend=backend,
+    )
+    assert result[0] is out
+    assert_close(inputs, result)
+
+
+@pytest.mark.parametrize("planned", [(300, 0, 70), (0, 900, 64), None])
+def test_a_plan_is_never_wrong_even_when_stale(device, backend, planned):
+    plan = my.MLAPlan(3, device=device)
+    if planned:
+        plan.update(torch.tensor(planned, device=device))
+    check(Shape((300, 0, 70), 4), device, backend, plan=plan)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["triton", pytest.param("native", marks=pytest.mark.hopper)])
+def test_a_graph_replays_with_new_lengths(device, backend):
+    inputs, plan = Inputs(Shape((900, 70, 4000, 0)), device), my.MLAPlan(4, device=device)
+    inputs.run(backend=backend, plan=plan)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        plan.update(inputs.seq_lens)
+        result = inputs.run(backend=backend, plan=plan)
+    for lengths in ([900, 70, 4000, 0], [1, 64, 0, 0], [513, 0, 3999, 0]):
+        inputs.seq_lens.copy_(torch.tensor(lengths))
+        graph.replay()
+        expected = inputs.run(backend="torch")
+        torch.testing.assert_close(result[0], expected[0], atol=1e-2, rtol=1e-2)
+        torch.testing.assert_close(result[1], expected[1], atol=2e-3, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("page_size", [1, 64])
+def test_pages_at_the_far_end_of_a_huge_cache(device, backend, page_size):
+    inputs = Inputs(Shape((200,), page_size=page_size), device)
+    skipped = (9 << 29) // inputs.kv[0].nbytes
+    huge = inputs.kv.new_empty(skipped + len(inputs.kv), page_size, 576)
+    huge[skipped:] = inputs.kv
+    assert_close(inputs, inputs.run(kv=huge, block_table=inputs.block_table + skipped, backend=backend))
+
+
+def test_merged_states_are_attention_over_all_their_keys(device, backend):
+    inputs = Inputs(Shape((192,), 4), device)
+    lengths = [torch.tensor([each], device=device) for each in (64, 128, 0)]
+    states = [
+        inputs.run(block_table=inputs.block_table[:, first:], seq_lens=lengths[first]) for first in range(3)
+    ]
+    states[2][0].fill_(math.nan)
+    assert_close(inputs, my.merge_states(*zip(*states, strict=True), backend=backend))
+    out, lse = my.merge_states(states[2][0][None], states[2][1][None], backend=backend)
+    assert (out == 0).all() and (lse == -math.inf).all()
