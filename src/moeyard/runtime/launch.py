@@ -10,7 +10,7 @@ import torch
 
 from moeyard.runtime.compiler import compile_kernel
 from moeyard.runtime.device import device_info
-from moeyard.runtime.driver import checked, cu
+from moeyard.runtime.driver import checked, cu, in_context
 from moeyard.runtime.overlap import is_allowed as overlap_is_allowed
 from moeyard.runtime.params import param_layout
 from moeyard.runtime.source import KernelSource
@@ -23,9 +23,8 @@ class Kernel:
 
     def __init__(self, source: KernelSource, device: torch.device) -> None:
         info = device_info(device)
-        self._device_index = device.index
+        self._device = device
         self._layout = param_layout(source)
-        self._context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(device.index))))
         cubin = compile_kernel(source, info.arch)
         module = self._call(cu.cuModuleLoadData, cubin)
         self._function = self._call(cu.cuModuleGetFunction, module, source.entry.encode())
@@ -57,7 +56,7 @@ class Kernel:
         (programmatic dependent launch). It must then call `wait_for_previous_kernel()` before it
         touches global memory.
         """
-        stream = torch._C._cuda_getCurrentRawStream(self._device_index)
+        stream = torch._C._cuda_getCurrentRawStream(self._device.index)
         config = _launch_config(
             grid, threads, shared_bytes, cluster, overlap and overlap_is_allowed.get(), stream
         )
@@ -70,12 +69,7 @@ class Kernel:
         return int(self._call(cu.cuOccupancyMaxActiveClusters, self._function, config))
 
     def _call(self, function: Any, *arguments: Any) -> Any:
-        # The calling thread may be on another device, or not have used CUDA yet.
-        checked(cu.cuCtxPushCurrent(self._context))
-        try:
-            return checked(function(*arguments))
-        finally:
-            cu.cuCtxPopCurrent()
+        return checked(in_context(self._device, function, *arguments))
 
 
 @functools.cache

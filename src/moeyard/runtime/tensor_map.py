@@ -2,12 +2,19 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 
 import torch
 
-from moeyard.runtime.driver import checked, cu
+from moeyard.runtime.arithmetic import round_up
+from moeyard.runtime.driver import checked, cu, in_context
 
 TENSOR_MAP_BYTES = 128
+
+# Values of the driver's enums.
+_UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+_NO_INTERLEAVE, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 
 
 def tensor_map(tensor: torch.Tensor, box: tuple[int, ...], *, swizzle: int = 0) -> bytes:
@@ -37,21 +44,30 @@ def encode(
     byte_strides = [
         16 if size == 1 else step * element_bytes for size, step in zip(shape, strides, strict=True)
     ]
-    with torch.cuda.device(device):
-        torch.cuda.set_device(device)  # binds the context to a thread that has not used CUDA yet
-        descriptor = checked(
-            cu.cuTensorMapEncodeTiled(
-                cu.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}"],
-                len(shape),
-                address,
-                [cu.cuuint64_t(size) for size in reversed(shape)],
-                [cu.cuuint64_t(step) for step in reversed(byte_strides[:-1])],
-                [cu.cuuint32_t(size) for size in reversed(box)],
-                [cu.cuuint32_t(1)] * len(shape),
-                cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                cu.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{f'{swizzle}B' if swizzle else 'NONE'}"],
-                cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-            )
-        )
-    return ctypes.string_at(descriptor.getPtr(), TENSOR_MAP_BYTES)
+    buffer = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
+    descriptor = round_up(ctypes.addressof(buffer), TENSOR_MAP_BYTES)
+    rank = len(shape)
+    status = in_context(
+        device,
+        _encode_tiled(),
+        ctypes.c_void_p(descriptor),
+        _UNSIGNED_TYPES[element_bytes],
+        rank,
+        ctypes.c_void_p(address),
+        (ctypes.c_uint64 * rank)(*reversed(shape)),
+        (ctypes.c_uint64 * rank)(*reversed(byte_strides[:-1])),
+        (ctypes.c_uint32 * rank)(*reversed(box)),
+        (ctypes.c_uint32 * rank)(*[1] * rank),
+        _NO_INTERLEAVE,
+        _SWIZZLES[swizzle],
+        _PROMOTE_128_BYTES,
+        _FILL_WITH_ZEROS,
+    )
+    checked((cu.CUresult(status),))
+    return ctypes.string_at(descriptor, TENSOR_MAP_BYTES)
+
+
+@functools.cache
+def _encode_tiled() -> Callable[..., int]:
+    """The driver's own function: its binding returns a descriptor that lacks the alignment it asks for."""
+    return ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled
