@@ -34,13 +34,15 @@ def install() -> None:
         setattr(builder, name, _computed_in_fp32(getattr(builder, name)))
     builder.cast_impl = _with_exact_casts(builder.cast_impl)
     builder.create_fp_to_fp = _with_exact_casts(builder.create_fp_to_fp)
-    builder.create_dot = _with_wide_operands(builder.create_dot)
+    builder.create_dot = _summed_in_float64(builder.create_dot)
     builder.create_ashr = _leaving_operands_alone(builder.create_ashr)
     builder.get_bf16 = lambda self, value: _narrowed(self.get_fp32(value), tl.bfloat16)
     builder.create_fneg = lambda self, value: self.unary_op(value, np.negative)
     builder.create_maxnumf = lambda self, left, right: self.binary_op(left, right, np.fmax)
     builder.create_minnumf = lambda self, left, right: self.binary_op(left, right, np.fmin)
     interpreter._patch_lang_tensor = _with_scalar_indexing(interpreter._patch_lang_tensor)
+    if decode := getattr(interpreter, "_mxfp_value_handle_to_float32", None):  # serves `dot_scaled`
+        interpreter._mxfp_value_handle_to_float32 = _with_exact_elements(decode)
     # A GPU overflows and makes NaN in silence.
     executor = interpreter.GridExecutor
     executor.__call__ = np.errstate(all="ignore")(executor.__call__)
@@ -100,8 +102,22 @@ def _with_exact_casts(cast: Callable[..., TensorHandle]) -> Callable[..., Tensor
     return repaired
 
 
-def _with_wide_operands(dot: Callable[..., TensorHandle]) -> Callable[..., TensorHandle]:
-    return lambda self, left, right, *others: dot(self, _widened(left), _widened(right), *others)
+def _summed_in_float64(dot: Callable[..., TensorHandle]) -> Callable[..., TensorHandle]:
+    """BLAS sums in an order that depends on a row's place in the tile, and tensor cores do not."""
+
+    def repaired(
+        self: Any, left: TensorHandle, right: TensorHandle, total: TensorHandle, *options: Any
+    ) -> TensorHandle:
+        if total.data.dtype != np.float32:
+            return dot(self, _widened(left), _widened(right), total, *options)
+        product = _widened(left).data.astype(np.float64) @ _widened(right).data.astype(np.float64)
+        return TensorHandle((product + total.data).astype(np.float32), tl.float32)
+
+    return repaired
+
+
+def _with_exact_elements(decode: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
+    return lambda value: _widened(value).data if _is_narrow(value) else decode(value)
 
 
 def _leaving_operands_alone(shift: Callable[..., TensorHandle]) -> Callable[..., TensorHandle]:
