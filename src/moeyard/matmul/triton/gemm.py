@@ -123,12 +123,12 @@ def _suits_a_descriptor(out: torch.Tensor) -> bool:
 
 
 def _descriptor(tensor: torch.Tensor, block: list[int]) -> TensorDescriptor:
-    # The stride of an axis of length 1 is arbitrary, yet it must be aligned.
-    strides = [
-        stride if size > 1 else ROW_ALIGNMENT
-        for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    ]
-    return TensorDescriptor(tensor, list(tensor.shape), [*strides[:-1], 1], block)
+    strides = [1]
+    for axis in reversed(range(tensor.dim() - 1)):
+        # The stride of an axis of length 1 is arbitrary, yet the descriptor needs it aligned.
+        dense = strides[0] * tensor.shape[axis + 1]
+        strides.insert(0, tensor.stride(axis) if tensor.shape[axis] > 1 else dense)
+    return TensorDescriptor(tensor, list(tensor.shape), strides, block)
 
 
 def _weight_descriptor(problem: Problem, data: torch.Tensor, config: TritonConfig) -> TensorDescriptor:
