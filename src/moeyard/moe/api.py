@@ -17,8 +17,10 @@ from moeyard.runtime.checks import (
     check_int,
     check_tensor,
 )
+from moeyard.runtime.dump import dumped
 
 
+@dumped()
 def route(
     logits: torch.Tensor,
     top_k: int,
@@ -81,6 +83,7 @@ def swiglu(
     counts: torch.Tensor | None = ...,
     backend: str | None = ...,
 ) -> QuantizedTensor: ...
+@dumped()
 @torch.no_grad()
 def swiglu(
     h: torch.Tensor,
