@@ -142,3 +142,11 @@ def test_clusters_in_a_graph_give_the_bits_of_eager_calls(device, trait):
         replayed = chain()
     graph.replay()
     assert torch.equal(replayed, stepwise) and torch.equal(chain(), stepwise)
+
+
+@pytest.mark.parametrize("output", ["gated", "scattered"])
+@pytest.mark.parametrize("a_format", ["bf16", "fp8_row"])
+@pytest.mark.parametrize(("rows", "experts"), [(1, 1), (8, 32), (1024, 32)])
+def test_fused_epilogues_compile_without_spills(output, a_format, rows, experts):
+    case = problem(rows, a_format=a_format, experts=experts)._replace(output=output)
+    assert_compiles_cleanly(gemm.kernel_source(case, space.choose(case, H100)))

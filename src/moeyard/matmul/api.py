@@ -9,7 +9,7 @@ import torch
 
 from moeyard.formats.tensor import QuantizedTensor
 from moeyard.matmul import reference
-from moeyard.matmul.space import HALF_FORMATS, Config, Grouping, Operands, Problem
+from moeyard.matmul.space import HALF_FORMATS, Config, Grouping, Operands, Output, Problem
 from moeyard.matmul.weight import PackedWeight
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.backends import choose_backend
@@ -46,7 +46,7 @@ def gemm(
     problem, operands, out = prepare(
         a, w, bias=bias, out_dtype=out_dtype, out=out, batch_invariant=batch_invariant
     )
-    _run(problem, operands, backend, config)
+    run(problem, operands, backend, config)
     return out
 
 
@@ -84,7 +84,7 @@ def grouped_gemm(
         out=out,
         batch_invariant=batch_invariant,
     )
-    _run(problem, operands, backend, config)
+    run(problem, operands, backend, config)
     return out
 
 
@@ -99,6 +99,7 @@ def prepare(
     out_dtype: torch.dtype | None = None,
     out: torch.Tensor | None = None,
     batch_invariant: bool = False,
+    output: Output = "plain",
 ) -> tuple[Problem, Operands, torch.Tensor]:
     """Checks a call's arguments, and returns what a backend takes and the tensor that it will fill."""
     _check_weight(w, grouping)
@@ -119,11 +120,12 @@ def prepare(
     if expected_rows is None:
         expected_rows = ceil_div(m, experts) if grouping == "offsets" else m
     check_int("expected_rows", expected_rows, least=0)
-    out = _checked_output(out, out_dtype, (*data.shape[:-1], n), device)
+    columns = n if output == "plain" else n // 2 if output == "gated" else 0
+    out = _checked_output(out, out_dtype, (*data.shape[:-1], columns), device)
 
     expected_rows = max(1, min(expected_rows, m))
     formats = a_format, w.format, out.dtype, w.layout.name, w.scale_range
-    problem = Problem(m, n, k, experts, grouping, expected_rows, *formats, bool(batch_invariant))
+    problem = Problem(m, n, k, experts, grouping, expected_rows, *formats, bool(batch_invariant), output)
     data = with_aligned_rows(data.detach())
     if grouping == "counts":
         return problem, Operands(data, scales, w, out, bias, row_index), out
@@ -141,7 +143,7 @@ def resolve_backend(problem: Problem, device: torch.device, named: str | None) -
     )
 
 
-def _run(problem: Problem, operands: Operands, named: str | None, config: str | None) -> None:
+def run(problem: Problem, operands: Operands, named: str | None, config: str | None) -> None:
     if config is not None and not isinstance(config, str):
         raise TypeError(f"config is a {type(config).__name__}; expected a string")
     if named is None and config is not None and config.startswith("triton:"):

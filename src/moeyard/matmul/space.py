@@ -1,6 +1,7 @@
 """A matrix product as the host sees it. Each backend's own `space` lists its configurations."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -11,6 +12,7 @@ from moeyard.matmul.scale_range import ScaleRange
 from moeyard.matmul.weight import PackedWeight
 
 Grouping = Literal["dense", "offsets", "counts"]
+Output = Literal["plain", "gated", "scattered"]  # only the native backend has the last two
 HALF_FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
@@ -29,6 +31,7 @@ class Problem(NamedTuple):
     layout: str
     scale_range: ScaleRange
     batch_invariant: bool
+    output: Output = "plain"
 
     @property
     def flops(self) -> int:
@@ -41,6 +44,14 @@ class Problem(NamedTuple):
         return self.experts * (self.n * row_bytes(self.w_format, self.k) + self.expected_rows * row)
 
 
+class Gate(NamedTuple):
+    """`gate * sigmoid(alpha * gate) * (up + up_offset)`, with gate <= limit and abs(up) <= limit."""
+
+    alpha: float = 1.0
+    up_offset: float = 0.0
+    limit: float = math.inf
+
+
 class Operands(NamedTuple):
     """The tensors of a call. Activations and output have a leading axis: experts with counts, else 1."""
 
@@ -50,6 +61,8 @@ class Operands(NamedTuple):
     out: torch.Tensor  # [groups, m, n], with dense rows of any alignment
     bias: torch.Tensor | None  # [experts, n], contiguous; bf16, fp16 or fp32
     row_index: torch.Tensor | None  # offsets [experts + 1] or counts [experts]; contiguous int32 or int64
+    gate: Gate = Gate()
+    row_addresses: torch.Tensor | None = None  # int64 [groups, m]
 
 
 @dataclass(frozen=True)

@@ -90,10 +90,11 @@ def stage_bytes(problem: Problem, config: NativeConfig) -> int:
 def shared_bytes(problem: Problem, config: NativeConfig) -> int:
     """Mirrors the map in shape.cuh, which checks it when it compiles."""
     if config.slices > 1:
-        fragments = config.tile_strips * config.tokens // 2
-        scratch = ceil_div(fragments, config.split) * config.slices * _FRAGMENT_BYTES
+        fragments = config.row_groups * config.tokens // 2
+        scratch = ceil_div(fragments, config.split) * config.strips * config.slices * _FRAGMENT_BYTES
     else:
-        scratch = config.tile_strips * config.tokens * 128 if config.epilogue == "tma" else 0
+        out_strips = config.row_groups if problem.output == "gated" else config.tile_strips
+        scratch = out_strips * config.tokens * 128 if config.epilogue == "tma" else 0
     rings = config.k_groups * config.stages * stage_bytes(problem, config)
     return rings + scratch + 8 + 12 * table_experts(problem)
 

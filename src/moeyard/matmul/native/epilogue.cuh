@@ -19,7 +19,7 @@ struct Place {
   DEVICE int row_in_strip() const { return 16 * warp + lane / 4 * 2; }
   DEVICE int token_in_fragment() const { return lane % 4 * 2; }
   DEVICE int column(const Tile& tile, int own) const {
-    return (tile.first_strip + strip(own)) * kStripRows + row_in_strip();
+    return first_column(tile, row_group, own) + row_in_strip();
   }
 };
 
@@ -34,7 +34,8 @@ DEVICE void apply_scales(const Params& p, const Tile& tile, Place at, const Rows
   float factors[STRIPS][2], biases[STRIPS][2];
 #pragma unroll
   for (int i = 0; i < STRIPS * 2; ++i) {
-    const i64 channel = i64(tile.expert) * p.n + min(at.column(tile, i / 2) + i % 2, p.n - 1);
+    const i64 matrix = GATED ? 2 * tile.expert + i / 2 : tile.expert;
+    const i64 channel = matrix * p.n + min(at.column(tile, i / 2) + i % 2, p.n - 1);
     factors[i / 2][i % 2] = rows[i / 2][i % 2].factor() * (BLOCK_SCALES ? 1.f : p.channel_scales[channel]);
     biases[i / 2][i % 2] = add_bias && p.bias ? load_bias(p, channel) : 0.f;
   }
@@ -53,14 +54,31 @@ DEVICE void apply_scales(const Params& p, const Tile& tile, Place at, const Rows
   }
 }
 
+// Comparisons rather than fminf, which would turn a NaN into the limit.
+DEVICE float gated(const Params& p, float gate, float up) {
+  gate = gate > p.gate_limit ? p.gate_limit : gate;
+  up = fabsf(up) > p.gate_limit ? copysignf(p.gate_limit, up) : up;
+  return __fdividef(gate, 1.f + __expf(-p.gate_alpha * gate)) * (up + p.up_offset);
+}
+
+// Leaves the result in the first strip's sums.
+template <int kCount>
+DEVICE void apply_gate(const Params& p, float (&sums)[STRIPS][kCount]) {
+#pragma unroll
+  for (int i = 0; i < (GATED ? kCount : 0); ++i) sums[0][i] = gated(p, sums[0][i], sums[STRIPS - 1][i]);
+}
+
 // Stores a lane's part of a fragment: two adjacent columns of two adjacent tokens.
 DEVICE void store_fragment(const Params& p, const Tile& tile, int token, int column, const float* sums) {
   constexpr int kBytes = kOut == kFp32 ? 4 : 2;
-  u8* out = p.out + kBytes * (tile.group * p.out_group_stride +
-                              (tile.first_token + token) * p.out_row_stride + column);
+  const i64 first_row = tile.group * p.out_group_stride + (tile.first_token + token) * p.out_row_stride;
 #pragma unroll
-  for (int i = 0; i < 2; ++i, out += kBytes * p.out_row_stride) {
+  for (int i = 0; i < 2; ++i) {
     if (token + i >= tile.tokens || column >= p.n) continue;
+    const i64 row = first_row + i * p.out_row_stride;
+    u8* out = SCATTERED ? reinterpret_cast<u8*>(__ldg(p.row_addresses + row)) : p.out + kBytes * row;
+    if (SCATTERED && !out) continue;
+    out += kBytes * column;
     const float even = sums[i], odd = sums[2 + i];
     if constexpr (PAIRED_STORES && kOut == kFp32) {
       *reinterpret_cast<float2*>(out) = make_float2(even, odd);
@@ -78,7 +96,7 @@ DEVICE void store_fragment(const Params& p, const Tile& tile, int token, int col
 
 DEVICE void store_directly(const Params& p, const Tile& tile, Place at, const Sums& sums) {
 #pragma unroll
-  for (int own = 0; own < STRIPS; ++own) {
+  for (int own = 0; own < kOutStrips; ++own) {
 #pragma unroll
     for (int i = 0; i < kWarpFragments; ++i) {
       store_fragment(p, tile, 8 * i + at.token_in_fragment(), at.column(tile, own), &sums[own][4 * i]);
@@ -89,7 +107,7 @@ DEVICE void store_directly(const Params& p, const Tile& tile, Place at, const Su
 // Hands the tile to the copy engine, so that the next tile's products overlap the writes.
 DEVICE void store_through_shared(const Params& p, const Tile& tile, Place at, const Sums& sums) {
   const bool issues = at.warp == 0 && at.lane == 0;
-  const u32 staging = shared_at(kScratchAt + at.strip(0) * kBoxBytes);
+  const u32 staging = shared_at(kScratchAt + at.row_group * kOutStrips * kBoxBytes);
   if (issues) bulk_wait_read<0>();
   named_sync(1 + at.row_group, 128);  // the last tile has left the staging area
 #pragma unroll
@@ -97,7 +115,7 @@ DEVICE void store_through_shared(const Params& p, const Tile& tile, Place at, co
     const int token = at.token_in_fragment() + i;
     const u32 swizzled = staging + token * 128 + (at.row_in_strip() * 2 ^ token * 16);
 #pragma unroll
-    for (int j = 0; j < STRIPS * kWarpFragments; ++j) {
+    for (int j = 0; j < kOutStrips * kWarpFragments; ++j) {
       const float* fragment = &sums[j / kWarpFragments][j % kWarpFragments * 4];
       asm volatile("st.shared.u32 [%0], %1;" ::"r"(swizzled + j * 1024),
                    "r"(round_pair<kOut>(fragment[i], fragment[2 + i]))
@@ -108,10 +126,10 @@ DEVICE void store_through_shared(const Params& p, const Tile& tile, Place at, co
   named_sync(1 + at.row_group, 128);  // all four warps have written their rows
   if (issues) {
 #pragma unroll
-    for (int own = 0; own < STRIPS; ++own) {
+    for (int own = 0; own < kOutStrips; ++own) {
       asm volatile(
           "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&p.out_map),
-          "r"((tile.first_strip + at.strip(own)) * kStripRows), "r"(tile.first_token), "r"(tile.group),
+          "r"(first_column(tile, at.row_group, own)), "r"(tile.first_token), "r"(tile.group),
           "r"(staging + own * kBoxBytes)
           : "memory");
     }
@@ -122,19 +140,19 @@ DEVICE void store_through_shared(const Params& p, const Tile& tile, Place at, co
 // ---- Slices of K. Fragments are dealt out to the blocks of the split, and each slice sends its
 // partial sums to their owners. An owner adds them in the order of the slices, so the bits never vary.
 
-DEVICE int owned_fragments() { return (kTileFragments - split_rank() + SPLIT - 1) / SPLIT; }
+DEVICE int owned_fragments() { return (kStripFragments - split_rank() + SPLIT - 1) / SPLIT; }
 
-DEVICE int partial_offset(int owned, int slice, int lane) {
-  return kScratchAt + (owned * kSlices + slice) * kFragmentBytes + lane * 16;
+DEVICE int partial_offset(int owned, int own, int slice, int lane) {
+  return kScratchAt + ((owned * STRIPS + own) * kSlices + slice) * kFragmentBytes + lane * 16;
 }
 
 DEVICE void send_partials(Place at, int slice, const Sums& sums) {
 #pragma unroll
   for (int i = 0; i < STRIPS * kWarpFragments; ++i) {
     const int own = i / kWarpFragments;
-    const u32 fragment = u32(at.strip(own) * 4 + at.warp) * kWarpFragments + i % kWarpFragments;
+    const u32 fragment = u32(at.row_group * 4 + at.warp) * kWarpFragments + i % kWarpFragments;
     const float* values = &sums[own][i % kWarpFragments * 4];
-    const int offset = partial_offset(fragment / SPLIT, slice, at.lane);
+    const int offset = partial_offset(fragment / SPLIT, own, slice, at.lane);
     if constexpr (SPLIT == 1) {
       *reinterpret_cast<float4*>(shared + offset) = make_float4(values[0], values[1], values[2], values[3]);
     } else {
@@ -158,16 +176,21 @@ DEVICE void store_sum_of_partials(const Params& p, const Tile& tile, int lane) {
   }
 #pragma unroll 2
   for (int owned = threadIdx.x / 32; owned < owned_fragments(); owned += kConsumerWarps) {
-    float total[4] = {};
+    float totals[STRIPS][4] = {};
 #pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) {
-      const float4 part = *reinterpret_cast<const float4*>(shared + partial_offset(owned, slice, lane));
+    for (int i = 0; i < STRIPS * kSlices; ++i) {
+      const float4 part =
+          *reinterpret_cast<const float4*>(shared + partial_offset(owned, i / kSlices, i % kSlices, lane));
+      float* total = totals[i / kSlices];
       total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
     }
-    const u32 fragment = owned * SPLIT + split_rank();
-    const int token = fragment % kWarpFragments * 8 + lane % 4 * 2;
-    const int column = tile.first_strip * kStripRows + fragment / kWarpFragments * 16 + lane / 4 * 2;
-    store_fragment(p, tile, token, column, total);
+    apply_gate(p, totals);
+    const u32 fragment = owned * SPLIT + split_rank(), warp = fragment / kWarpFragments;
+    const Place origin = {0, int(warp / 4), int(warp % 4), lane};
+    const int token = fragment % kWarpFragments * 8 + origin.token_in_fragment();
+#pragma unroll
+    for (int own = 0; own < kOutStrips; ++own)
+      store_fragment(p, tile, token, origin.column(tile, own), totals[own]);
   }
 }
 
@@ -177,9 +200,12 @@ DEVICE void finish_tile(const Params& p, const Tile& tile, Place at, int slice, 
   if constexpr (kSlices > 1) {
     send_partials(at, slice, sums);
     store_sum_of_partials(p, tile, at.lane);
-  } else if (STAGED_STORE && (!kGrouped || tile.tokens == TOKENS)) {
-    store_through_shared(p, tile, at, sums);  // it clips at the tensor's edge, but not at an expert's
   } else {
-    store_directly(p, tile, at, sums);
+    apply_gate(p, sums);
+    if (STAGED_STORE && (!kGrouped || tile.tokens == TOKENS)) {
+      store_through_shared(p, tile, at, sums);  // it clips at the tensor's edge, but not at an expert's
+    } else {
+      store_directly(p, tile, at, sums);
+    }
   }
 }

@@ -8,18 +8,14 @@
 
 // ---- Producer
 
-// Strips past the end repeat the last one. Their columns are never stored.
-DEVICE i64 strip_index(const Params& p, const Tile& tile, int strip) {
-  return i64(tile.expert) * p.strips + min(tile.first_strip + strip, p.strips - 1);
-}
-
 // Runs before the previous kernel has ended. That kernel may yet write these bytes, so they go to L2 only.
 DEVICE void prefetch_weights(const Params& p, const Slice& slice, int lane) {
   Tile tile;
   if (!find_tile(p, blockIdx.x / kClusterSize, tile) || tile.first_token > 0) return;
   const int panels = min(min(slice.end, p.weight_panels) - slice.begin, p.prefetch_panels);
   for (int i = lane; i < panels * kTileStrips; i += 32) {
-    const i64 panel = strip_index(p, tile, i % kTileStrips) * p.weight_panels + slice.begin + i / kTileStrips;
+    const i64 panel =
+        weight_strip(p, tile, i % kTileStrips) * p.weight_panels + slice.begin + i / kTileStrips;
     bulk_prefetch_l2(p.weights + panel * kPanelBytes, kPanelBytes);
   }
 }
@@ -53,7 +49,7 @@ DEVICE void produce(const Params& p, int k_group) {
                      kTokenStageBytes + kTileStrips * (with_tops ? kStripSlotBytes : kPanelBytes));
 #pragma unroll
       for (int strip = 0; strip < kTileStrips; ++strip) {
-        const i64 index = strip_index(p, tile, strip);
+        const i64 index = weight_strip(p, tile, strip);
         const u8* source = p.weights + (index * p.weight_panels + weight_panel) * kPanelBytes;
         bulk_load(ring.strip(strip), source, kPanelBytes, ring.full(), p.weight_policy);
         if (with_tops)
@@ -88,7 +84,7 @@ DEVICE void pin_fragment(u32 (&fragment)[4]) {
 template <class Types>
 DEVICE void multiply_16bit(Ring& ring, int panels, Place at, const Reader& reader, const Rows& rows,
                            Sums& sums) {
-  constexpr int kDepth = STRIPS * TOKENS <= 32 && BLOCKS_PER_SM == 1 ? 4 : 2;  // blocks in flight
+  constexpr int kDepth = STRIPS == 1 && TOKENS <= 32 && BLOCKS_PER_SM == 1 ? 4 : 2;  // blocks in flight
   u32 fragments[kDepth][STRIPS][2][4];
   u32 last_empty = 0;
   for (int i = 0; i < panels; ++i, ring.advance()) {

@@ -37,8 +37,12 @@ def run(problem: Problem, operands: Operands, config: NativeConfig) -> None:
     tokens = widen(problem, operands) if route_for(problem).widen else operands.a
     token_scales = operands.a_scales if problem.a_format == "fp8_row" else None
     # The copy engine writes whole 16-byte pieces.
-    staged = config.epilogue == "tma" and has_aligned_rows(out) and problem.n % 8 == 0
-    paired = not (problem.n | out.stride(0) | out.stride(1) | out.data_ptr() // out.element_size()) & 1
+    staged = config.epilogue == "tma" and has_aligned_rows(out) and out.shape[-1] % 8 == 0
+    if operands.row_addresses is None:
+        strides = out.stride()
+        paired = not (out.shape[-1] | strides[0] | strides[1] | out.data_ptr() // out.element_size()) & 1
+    else:
+        strides, paired = operands.row_addresses.stride(), problem.n % 2 == 0
     plan = _plan(problem, config, staged, paired, out.device)
     token_box = (1, config.tokens // config.multicast, 128 // tokens.element_size())
     params = {
@@ -50,9 +54,13 @@ def run(problem: Problem, operands: Operands, config: NativeConfig) -> None:
         "token_scales": token_scales,
         "bias": bias,
         "row_index": row_index,
+        "row_addresses": operands.row_addresses,
         "out": out,
-        "out_group_stride": out.stride(0),
-        "out_row_stride": out.stride(1),
+        "out_group_stride": strides[0],
+        "out_row_stride": strides[1],
+        "gate_alpha": operands.gate.alpha,
+        "gate_limit": operands.gate.limit,
+        "up_offset": operands.gate.up_offset,
         "token_scale_group_stride": 0 if token_scales is None else token_scales.stride(0),
         "token_scale_row_stride": 0 if token_scales is None else token_scales.stride(1),
         "bias_type": 0 if bias is None else _DTYPE_CODES[bias.dtype],
@@ -76,6 +84,8 @@ def kernel_source(
         BLOCK_SCALES=format_named(problem.w_format).is_mx,
         TOKEN_SCALES=problem.a_format == "fp8_row",
         FOLD=route.fold,
+        GATED=problem.output == "gated",
+        SCATTERED=problem.output == "scattered",
         MAX_EXPERTS=shape.table_experts(problem),
         TOKENS=config.tokens,
         ROW_GROUPS=config.row_groups,
@@ -121,7 +131,7 @@ def _plan(problem: Problem, config: NativeConfig, staged: bool, paired: bool, de
     params = {
         "weight_policy": _EVICT_FIRST if read_once else _EVICT_NORMAL,
         "m": problem.m,
-        "n": problem.n,
+        "n": problem.n // 2 if problem.output == "gated" else problem.n,
         "experts": problem.experts,
         "strips": strips,
         "weight_panels": ceil_div(problem.k, PANEL_K),

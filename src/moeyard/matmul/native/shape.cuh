@@ -17,14 +17,18 @@ struct Params {
   const float* token_scales;
   const void* bias;
   const void* row_index;
+  const u64* row_addresses;  // [groups, m]; with SCATTERED they replace `out`, and 0 skips a row
   u8* out;
   i64 out_group_stride;  // strides count elements
   i64 out_row_stride;
   i64 token_scale_group_stride;
   i64 token_scale_row_stride;
   u64 weight_policy;
+  float gate_alpha;
+  float gate_limit;
+  float up_offset;
   int m;
-  int n;
+  int n;  // columns of the output; with GATED the weight has twice as many rows
   int experts;
   int strips;
   int weight_panels;
@@ -47,6 +51,9 @@ constexpr int kPanelBlocks = 4;  // MX blocks of 32
 constexpr int kElementBytes = kStripRows * kPanelK / (kWeight == kE2m1 ? 2 : 1);
 constexpr int kPanelBytes = kElementBytes + (BLOCK_SCALES ? kStripRows * kPanelBlocks : 0);
 constexpr int kTileStrips = ROW_GROUPS * STRIPS;
+// With GATED, a warpgroup's two strips are the gate and the up rows of the same 64 output columns.
+constexpr int kOutStrips = GATED ? 1 : STRIPS;
+static_assert(!GATED || STRIPS == 2);
 constexpr int kSlices = K_GROUPS * SPLIT;
 constexpr int kClusterSize = SPLIT * MULTICAST;
 constexpr int kConsumerWarps = 4 * ROW_GROUPS * K_GROUPS;
@@ -59,7 +66,7 @@ constexpr int kBoxBytes = TOKENS * 128;
 // A fragment is one warp's sums for 16 weight rows and 8 tokens: a float4 in each lane.
 constexpr int kFragmentBytes = 512;
 constexpr int kWarpFragments = TOKENS / 8;
-constexpr int kTileFragments = kTileStrips * 4 * kWarpFragments;
+constexpr int kStripFragments = ROW_GROUPS * 4 * kWarpFragments;  // of one strip of each warpgroup
 
 // ---- Shared memory. Each K group has a ring of STAGES stages to itself.
 
@@ -67,8 +74,9 @@ constexpr int kStages = K_GROUPS * STAGES;
 constexpr int kTokenStageBytes = kBoxes * kBoxBytes;
 constexpr int kStripSlotBytes = kPanelBytes + kStripRows;  // a tile's first panel brings the row tops
 constexpr int kWeightStageBytes = kTileStrips * kStripSlotBytes;
-constexpr int kScratchBytes = kSlices > 1    ? (kTileFragments + SPLIT - 1) / SPLIT * kSlices * kFragmentBytes
-                              : STAGING_AREA ? kTileStrips * kBoxBytes
+constexpr int kScratchBytes = kSlices > 1
+                                  ? (kStripFragments + SPLIT - 1) / SPLIT * STRIPS * kSlices * kFragmentBytes
+                              : STAGING_AREA ? ROW_GROUPS * kOutStrips * kBoxBytes
                                              : 0;
 
 constexpr int kTokensAt = 0;

@@ -13,6 +13,7 @@ from moeyard.runtime.device import DeviceInfo
 
 _TOKENS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
 _WARPGROUPS = ((1, 1, 2), (1, 1, 3), (1, 1, 4), (2, 1, 1), (2, 1, 2), (3, 1, 1), (4, 1, 1), (2, 2, 1))
+_GATED_WARPGROUPS = ((1, 2, 1), (1, 2, 2), (2, 2, 1), (3, 2, 1), (4, 2, 1))
 _CLUSTERS = ((1, 1), (1, 2), (2, 1), (2, 2), (4, 1), (8, 1))
 _LEAST_STAGES, _MOST_STAGES = 3, 16
 _RESERVED_SHARED_BYTES = 1024  # the system takes this much for each block
@@ -33,7 +34,11 @@ def candidates(problem: Problem, info: DeviceInfo) -> list[NativeConfig]:
     heights = _TOKENS[: 2 + sum(tokens < problem.expected_rows for tokens in _TOKENS)]
     found = []
     for tokens, warpgroups, cluster, blocks, epilogue in itertools.product(
-        heights, _WARPGROUPS, _CLUSTERS, (1, 2), ("direct", "tma")
+        heights,
+        _GATED_WARPGROUPS if problem.output == "gated" else _WARPGROUPS,
+        _CLUSTERS,
+        (1, 2),
+        ("direct", "tma"),
     ):
         config = NativeConfig(tokens, *warpgroups, *cluster, stages=0, blocks=blocks, epilogue=epilogue)
         if _is_sensible(problem, config, info) and shape.registers(problem, config):
@@ -53,6 +58,8 @@ def _is_sensible(problem: Problem, config: NativeConfig, info: DeviceInfo) -> bo
     if config.epilogue == "tma" and (
         config.slices > 1 or config.tokens < 64 or problem.out_dtype.itemsize != 2
     ):
+        return False
+    if config.epilogue == "tma" and problem.output == "scattered":
         return False
     if config.slices == 1:
         return True

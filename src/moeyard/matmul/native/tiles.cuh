@@ -27,6 +27,16 @@ struct Slice {
         end(u32(p.token_panels * (index + 1)) / kSlices) {}
 };
 
+// Strips past the end repeat the last one. Their columns are never stored.
+DEVICE i64 weight_strip(const Params& p, const Tile& tile, int strip) {
+  const int position = min(tile.first_strip + strip, p.strips - 1);
+  return i64(tile.expert) * p.strips + (GATED ? position / 2 + position % 2 * (p.strips / 2) : position);
+}
+
+DEVICE int first_column(const Tile& tile, int row_group, int own) {
+  return (tile.first_strip / (GATED ? 2 : 1) + row_group * kOutStrips + (GATED ? 0 : own)) * kStripRows;
+}
+
 struct ExpertRows {
   int begin;
   int end;

@@ -1,0 +1,54 @@
+"""Products that do the MoE layer's next step in their epilogue. Only the native backend has them.
+
+Each takes the options of `grouped_gemm`, or of `gemm` without offsets and counts. Where it cannot fuse
+it launches nothing and says so, and the caller takes the steps one by one.
+"""
+
+from typing import Any
+
+import torch
+
+from moeyard.matmul.api import Activations, prepare, resolve_backend, run
+from moeyard.matmul.layouts import HOPPER, STRIP_ROWS
+from moeyard.matmul.space import Gate, Operands, Output, Problem
+from moeyard.matmul.weight import PackedWeight
+from moeyard.runtime.checks import check_tensor
+
+
+def gated_product(a: Activations, w: PackedWeight, gate: Gate, **options: Any) -> torch.Tensor | None:
+    """The activation of a product whose weight has its gate rows first and then its up rows."""
+    if w.shape[-2] % (2 * STRIP_ROWS) or not (call := _native_call(a, w, "gated", **options)):
+        return None
+    problem, operands, out = call
+    run(problem, operands._replace(gate=gate), "native", None)
+    return out
+
+
+def scattered_product(a: Activations, w: PackedWeight, row_addresses: torch.Tensor, **options: Any) -> bool:
+    """Stores each row of the product at its own address, aligned to 8 bytes. Address 0 skips a row."""
+    if not (call := _native_call(a, w, "scattered", **options)):
+        return False
+    problem, operands, out = call
+    check_tensor("row_addresses", row_addresses, shape=out.shape[:-1], dtypes=(torch.int64,), device=w.device)
+    run(problem, operands._replace(row_addresses=row_addresses.view(operands.out.shape[:2])), "native", None)
+    return True
+
+
+def _native_call(
+    a: Activations,
+    w: PackedWeight,
+    output: Output,
+    *,
+    offsets: torch.Tensor | None = None,
+    counts: torch.Tensor | None = None,
+    backend: str | None = None,
+    **options: Any,
+) -> tuple[Problem, Operands, torch.Tensor] | None:
+    if w.layout is not HOPPER:
+        return None
+    if offsets is not None:
+        options |= {"grouping": "offsets", "row_index": offsets}
+    elif counts is not None:
+        options |= {"grouping": "counts", "row_index": counts}
+    call = prepare(a, w, output=output, **options)
+    return call if resolve_backend(call[0], w.device, backend) == "native" else None

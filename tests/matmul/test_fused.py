@@ -1,0 +1,56 @@
+import pytest
+import torch
+
+import moeyard as my
+from moeyard.matmul.fused import gated_product, scattered_product
+from moeyard.matmul.space import Gate
+from moeyard.testing.accuracy import worst_row_error
+from moeyard.testing.gemm import in_format, offsets_of, random_values
+
+
+def setup(device, counts, n, k, a_format):
+    """Operands and options; a single count makes a dense product."""
+    experts = (len(counts),) if len(counts) > 1 else ()
+    w = my.pack_weight(in_format(random_values(*experts, n, k, device=device) / 8, "mxfp4"))
+    options = {"bias": torch.randn(*experts, n, device=device)}
+    if experts:
+        options["offsets"] = offsets_of(counts, device)
+    return in_format(random_values(sum(counts), k, device=device), a_format), w, options
+
+
+def unfused(a, w, options):
+    return (my.grouped_gemm if "offsets" in options else my.gemm)(a, w, out_dtype=torch.float32, **options)
+
+
+CASES = [([3], 384, 4096), ([700], 4224, 256), ([33, 0, 2], 640, 288), ([300, 256, 0, 700], 5760, 160)]
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("a_format", ["bf16", "fp8_row"])
+@pytest.mark.parametrize("gate", [Gate(), Gate(alpha=1.702, up_offset=1.0, limit=1.5)])
+@pytest.mark.parametrize(("counts", "n", "k"), CASES)
+def test_gated_product_is_the_activation_of_the_product(device, counts, n, k, gate, a_format):
+    a, w, options = setup(device, counts, n, k, a_format)
+    g, up = unfused(a, w, options).double().chunk(2, dim=-1)
+    g, up = g.clamp(max=gate.limit), up.clamp(-gate.limit, gate.limit)
+    expected = g * torch.sigmoid(gate.alpha * g) * (up + gate.up_offset)
+    assert worst_row_error(gated_product(a, w, gate, **options), expected) <= 5e-3
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("counts", "n", "k"), CASES)
+def test_scattered_product_writes_each_row_to_its_address(device, counts, n, k):
+    a, w, options = setup(device, counts, n, k, "bf16")
+    home = torch.zeros(len(a), n, dtype=torch.bfloat16, device=device)
+    places = torch.randperm(len(a), device=device)
+    addresses, expected = home.data_ptr() + places * home[0].nbytes, unfused(a, w, options)
+    addresses[1], expected[1] = 0, 0
+    assert scattered_product(a, w, addresses, **options)
+    assert worst_row_error(home[places], expected) <= 5e-3
+
+
+def test_other_backends_and_ragged_halves_decline(device):
+    a, w, options = setup(device, [2], 128, 32, "bf16")
+    assert gated_product(a, w, Gate(), backend="torch", **options) is None
+    assert not scattered_product(a, w, torch.zeros(2, dtype=torch.int64, device=device), backend="torch")
+    assert gated_product(*setup(device, [2], 96, 32, "bf16")[:2], Gate()) is None
