@@ -211,3 +211,12 @@ def test_two_ranks_with_unequal_batches(tiny_model, tmp_path, sharded_logits):
     for ids, (logits, held), own in zip(batches, results, all_experts.chunk(2), strict=True):
         assert torch.equal(logits, whole(ids).logits.float())
         assert torch.equal(held, own)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
+def test_loads_onto_the_gpu(tiny_model, family, tmp_path, device):
+    tiny_model(family).save_pretrained(tmp_path)
+    loaded = load(tmp_path, experts="mxfp4", dtype=torch.float16)
+    expected, ids = patch(from_pretrained(tmp_path).to(device)), IDS.to(device)
+    assert torch.equal(loaded.generate(ids, max_new_tokens=4), expected.generate(ids, max_new_tokens=4))

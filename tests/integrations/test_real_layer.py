@@ -10,7 +10,7 @@ from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeExperts
 
 import moeyard as my
 from moeyard.testing.accuracy import worst_row_error
-from moeyard.testing.moe import Experts
+from moeyard.testing.moe import Experts, over_local_ranks
 
 CAPTURE = Path(__file__).parents[2] / "build/real_layer.safetensors"
 RANKS = 8
@@ -39,25 +39,20 @@ def test_dispatch_experts_and_combine(device, backend, layout):
         )
     )
     inputs = x, ids, _ = saved["x"], saved["topk_ids"], saved["topk_weights"]
-    count, share = experts.down.shape[0], experts.down.shape[0] // RANKS
     config = my.EPConfig(
         hidden=x.shape[1],
-        num_experts=count,
+        num_experts=experts.down.shape[0],
         top_k=ids.shape[1],
         max_tokens=len(x),
         layout=layout,
         backend=backend,
     )
-    ranks = my.ExpertParallel.local(config, RANKS, device)
-
-    shares = (part.tensor_split(RANKS) for part in inputs)
-    handles = [ep.dispatch_send(*own) for ep, *own in zip(ranks, *shares, strict=True)]
-    for ep, handle in zip(ranks, handles, strict=True):
-        layer = experts.layer(slice(ep.rank * share, (ep.rank + 1) * share), ep=ep, backend=backend)
-        ep.combine_send(layer.run_experts(ep.dispatch_recv(handle)), handle)
-    out = torch.cat([ep.combine_recv(handle) for ep, handle in zip(ranks, handles, strict=True)])
-    for ep in ranks:
-        ep.check()
+    layers = experts.local_ranks(config, RANKS, backend=backend)
+    out = torch.cat(
+        over_local_ranks(layers, zip(*(part.tensor_split(RANKS) for part in inputs), strict=True))
+    )
+    for layer in layers:
+        layer.ep.check()
 
     expected = transformers_output(experts, *inputs)
     error, worst = ((out - expected).norm() / expected.norm()).item(), worst_row_error(out, expected)

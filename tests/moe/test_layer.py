@@ -3,8 +3,17 @@ import torch
 
 import moeyard as my
 from moeyard.matmul.weight import pack_weight
+from moeyard.moe import layer as layer_module
 from moeyard.testing.accuracy import worst_row_error
-from moeyard.testing.moe import FP8_LAYER_LIMIT, LAYER_LIMIT, Experts, checks, part_of, random_routing
+from moeyard.testing.moe import (
+    FP8_LAYER_LIMIT,
+    LAYER_LIMIT,
+    Experts,
+    checks,
+    over_local_ranks,
+    part_of,
+    random_routing,
+)
 
 HIDDEN, INNER = 96, 64
 
@@ -61,17 +70,52 @@ def test_over_ranks(device, backend, layout, format):
     config = my.EPConfig(
         hidden=HIDDEN, num_experts=4, top_k=2, max_tokens=5, layout=layout, dispatch_format=format
     )
-    ranks = my.ExpertParallel.local(config, 2, device)
-    options = {"activation_format": format, "backend": backend}
-    layers = [experts.layer(slice(2 * ep.rank, 2 * ep.rank + 2), ep=ep, **options) for ep in ranks]
+    layers = experts.local_ranks(config, 2, activation_format=format, backend=backend)
     inputs = [batch(4, 4, device), batch(0, 4, device)]
     inputs[0][1][0] = -1
-    handles = [ep.dispatch_send(*own) for ep, own in zip(ranks, inputs, strict=True)]
-    for ep, layer, handle in zip(ranks, layers, handles, strict=True):
-        ep.combine_send(layer.run_experts(ep.dispatch_recv(handle)), handle)
-    for ep, handle, own in zip(ranks, handles, inputs, strict=True):
-        error = worst_row_error(ep.combine_recv(handle), experts.exact(*own, format))
-        assert error < (FP8_LAYER_LIMIT if format else LAYER_LIMIT)
+    for out, own in zip(over_local_ranks(layers, inputs), inputs, strict=True):
+        assert worst_row_error(out, experts.exact(*own, format)) < (
+            FP8_LAYER_LIMIT if format else LAYER_LIMIT
+        )
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("layout", ["sorted", "experts"])
+def test_the_down_gemm_scatters_what_combine_would(device, layout, monkeypatch):
+    experts = Experts.random(8, HIDDEN, INNER, device, "gpt_oss")
+    config = my.EPConfig(
+        hidden=HIDDEN, num_experts=8, top_k=2, max_tokens=70, layout=layout, combine_mode="scatter"
+    )
+    inputs = [batch(tokens, 8, device) for tokens in (70, 0, 3, 33)]
+    layers = experts.local_ranks(config, 4, batch_invariant=True)
+    with monkeypatch.context() as patches:
+        patches.setattr(layer_module, "scattered_product", lambda *args, **options: False)
+        staged = torch.cat(over_local_ranks(layers, inputs))
+    monkeypatch.setattr(layer_module, "grouped_gemm", None)  # both GEMMs must now be the fused ones
+    inputs.reverse()  # so that what the first run left in the arena is of no help
+    fused = torch.cat(over_local_ranks(layers, inputs)[::-1])
+    assert torch.equal(fused, staged)
+    assert worst_row_error(fused, torch.cat([experts.exact(*own) for own in inputs[::-1]])) < LAYER_LIMIT
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("options", "launches"),
+    [({}, 4), ({"activation_format": "fp8_row"}, 5), ({"shared": True}, 6), ({"fuse": False}, 5)],
+)
+def test_launches(device, options, launches, monkeypatch):
+    from moeyard.runtime.launch import Kernel
+
+    experts, seen, launch = Experts.random(3, HIDDEN, INNER, device), [], Kernel.launch
+    layer = experts.layer(**options | {"shared": shared_pair(experts) if "shared" in options else None})
+    monkeypatch.setattr(Kernel, "launch", lambda *args, **geometry: seen.append(launch(*args, **geometry)))
+    x, ids, weights = batch(9, 3, device)
+    out = layer(x, ids, weights)
+    assert len(seen) == launches
+    expected = experts.exact(x, ids, weights, layer.activation_format)
+    if "shared" in options:
+        expected += experts.exact(x, *everyone_to_the_first(x))
+    assert worst_row_error(out, expected) < (FP8_LAYER_LIMIT if layer.activation_format else LAYER_LIMIT)
 
 
 @pytest.mark.parametrize("with_shared", [False, True])

@@ -186,7 +186,9 @@ class DecodeLayer:
         self.partial_sums = []
         for layer, got in zip(self.layers, self.received, strict=True):
             layer.backend = backend
-            self.partial_sums.append(layer.run_experts(got))
+            rows = layer.run_experts(got)
+            assert rows is not None  # a gather leaves them here
+            self.partial_sums.append(rows)
 
     def experts_error(self) -> float:
         """Also adds up the ranks' rows for `combine_error`, while they are still there to read."""

@@ -1,7 +1,7 @@
 """Times the MoE layer, from tokens and routing to the summed output, beside its peers."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,13 +11,22 @@ from moeyard.bench.gemm_peers import humming_calls, is_installed
 from moeyard.bench.results import Measurement
 from moeyard.bench.timing import floor_us, time_us
 from moeyard.checkpoints.experts import interleaved
+from moeyard.ep.config import EPConfig
 from moeyard.formats.tensor import QuantizedTensor
 from moeyard.moe import stages
 from moeyard.quant.api import quantize
 from moeyard.testing.accuracy import worst_row_error
-from moeyard.testing.moe import FP8_LAYER_LIMIT, LAYER_LIMIT, Experts, part_of, random_routing
+from moeyard.testing.moe import (
+    FP8_LAYER_LIMIT,
+    LAYER_LIMIT,
+    Experts,
+    over_local_ranks,
+    part_of,
+    random_routing,
+)
 
 GPU_TOKENS, CPU_TOKENS = (1, 32, 256, 4096), (1, 8)
+RANKS, TOKENS_PER_RANK = 8, (16, 256)
 CHECKED_TOKENS = 4  # a sample, since the float64 oracle widens every expert that it meets
 MOST_TRANSFORMERS_TOKENS = 32
 MOST_GATHERED_BYTES = 4 << 30  # batched_mm copies an expert for each pair, and has lost long before this
@@ -52,6 +61,7 @@ def measure(device: torch.device, backend: str | None, quick: bool) -> Iterator[
     for model in GPU_MODELS if on_gpu else CPU_MODELS:
         experts = Experts.random(model.experts, model.hidden, model.inner, device, model.activation)
         layer, plain = experts.layer(backend=backend), _transformers_experts(model, experts)
+        unfused = experts.layer(backend=backend, fuse=False)
         for format in (None,) if quick else (None, "fp8_row"):
             layer.activation_format = format
             for tokens in (GPU_TOKENS if on_gpu else CPU_TOKENS)[: 2 if quick else None]:
@@ -61,7 +71,8 @@ def measure(device: torch.device, backend: str | None, quick: bool) -> Iterator[
                 sample = torch.randperm(tokens, device=device)[:CHECKED_TOKENS]
                 ids, weights = routings[0]
                 expected = experts.exact(x[sample], ids[sample], weights[sample], format)
-                peers = {}
+                unfused.activation_format = format
+                peers = {"unfused": time_us([partial(unfused, x, *routing) for routing in routings], device)}
                 if on_gpu and is_installed("humming"):
                     peers["Humming, GEMMs alone"] = _humming_us(experts, routings, format)
                 if plain is not None and format is None and tokens <= MOST_TRANSFORMERS_TOKENS:
@@ -76,6 +87,44 @@ def measure(device: torch.device, backend: str | None, quick: bool) -> Iterator[
                     limit=FP8_LAYER_LIMIT if format else LAYER_LIMIT,
                     peers_us=peers,
                 )
+        if on_gpu and not quick and stages.choose(backend, device, model.hidden) == "native":
+            yield from (_measure_scatter(model, experts, tokens) for tokens in TOKENS_PER_RANK)
+
+
+def _measure_scatter(model: Model, experts: Experts, tokens: int) -> Measurement:
+    """Dispatch, experts and combine, where the down GEMM writes its rows home and where it does not."""
+    device = experts.down.device
+    x = torch.randn(RANKS * tokens, model.hidden, dtype=torch.bfloat16, device=device)
+    ids, weights = random_routing(len(x), model.experts, model.top_k, device)
+    batches = list(zip(x.chunk(RANKS), ids.chunk(RANKS), weights.chunk(RANKS), strict=True))
+    config = EPConfig(
+        hidden=model.hidden,
+        num_experts=model.experts,
+        top_k=model.top_k,
+        max_tokens=tokens,
+        layout="sorted",
+        combine_mode="scatter",
+    )
+
+    def step(config: EPConfig, fuse: bool) -> Callable[[], list[torch.Tensor]]:
+        return partial(over_local_ranks, experts.local_ranks(config, RANKS, fuse=fuse), batches)
+
+    fused, sample = step(config, fuse=True), slice(None, None, len(x) // CHECKED_TOKENS)
+    return Measurement(
+        group=f"fused scatter, {RANKS} ranks on one GPU",
+        shape=f"{model.name}, {tokens} tokens a rank",
+        backend="native",
+        time_us=time_us([fused], device),
+        floor_us=_floor_us(model, ids, None),
+        error=worst_row_error(
+            torch.cat(fused())[sample], experts.exact(x[sample], ids[sample], weights[sample])
+        ),
+        limit=LAYER_LIMIT,
+        peers_us={
+            "unfused": time_us([step(config, fuse=False)], device),
+            "gather": time_us([step(replace(config, combine_mode="gather"), fuse=True)], device),
+        },
+    )
 
 
 def _cold_routings(model: Model, tokens: int, device: torch.device) -> list[Routing]:

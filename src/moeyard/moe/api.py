@@ -8,7 +8,7 @@ from moeyard.formats.numbers import MX_BLOCK, format_named
 from moeyard.formats.tensor import QuantizedTensor
 from moeyard.matmul.weight import MAX_EXPERTS
 from moeyard.moe import stages
-from moeyard.moe.spec import MAX_GROUPS, MAX_TOP_K, Activation, RoutingRule, Rows
+from moeyard.moe.spec import MAX_GROUPS, MAX_TOP_K, RoutingRule, Rows, activation_named
 from moeyard.runtime.checks import (
     FLOAT_DTYPES,
     HALF_DTYPES,
@@ -112,4 +112,4 @@ def swiglu(
         groups = len(h) if h.dim() == 3 else 1
         check_tensor("counts", counts, shape=(groups,), dtypes=INDEX_DTYPES, device=h.device)
     chosen = stages.choose(backend, h.device, h.shape[-1] // 2)
-    return stages.activate(h, Activation.named(activation, limit), chosen, counts=counts, format=out_format)
+    return stages.activate(h, activation_named(activation, limit), chosen, counts=counts, format=out_format)

@@ -9,10 +9,11 @@ from moeyard.ep.batch import Dispatched
 from moeyard.formats.numbers import format_named
 from moeyard.formats.tensor import QuantizedTensor
 from moeyard.matmul.api import MAX_ROWS, gemm, grouped_gemm
+from moeyard.matmul.fused import gated_product, scattered_product
 from moeyard.matmul.weight import PackedWeight
 from moeyard.moe import stages
 from moeyard.moe.holder import WeightHolder
-from moeyard.moe.spec import MAX_TOP_K, Activation, Rows
+from moeyard.moe.spec import MAX_TOP_K, Rows, activation_named
 from moeyard.quant.api import quantize
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.checks import FLOAT_DTYPES, HALF_DTYPES, INDEX_DTYPES, check_tensor
@@ -25,6 +26,7 @@ class MoE(torch.nn.Module):
     without the first axis, which every token passes through with weight 1. `activation` and `limit` are
     those of `swiglu`. `activation_format`, such as "fp8_row", quantizes what goes into each GEMM.
     `backend` serves the layer's own kernels and its GEMMs; `ep` has its own.
+    `fuse=False` keeps the activation, and the scatter to other ranks, out of the GEMMs' epilogues.
     """
 
     gate_up_bias: torch.Tensor | None
@@ -43,6 +45,7 @@ class MoE(torch.nn.Module):
         shared: tuple[PackedWeight, PackedWeight] | None = None,
         activation_format: str | None = None,
         batch_invariant: bool = False,
+        fuse: bool = True,
         backend: str | None = None,
     ) -> None:
         super().__init__()
@@ -62,9 +65,10 @@ class MoE(torch.nn.Module):
         if ep is not None:
             self._check_ep(ep)
         self.ep = ep
-        self.activation = Activation.named(activation, limit)
+        self.activation = activation_named(activation, limit)
         self.activation_format = activation_format
         self.batch_invariant = batch_invariant
+        self.fuse = fuse
         self.backend = backend
 
     @torch.no_grad()
@@ -75,36 +79,43 @@ class MoE(torch.nn.Module):
         """
         self._check_call(x, topk_ids, topk_weights)
         if self.ep is None:
-            expected_rows = ceil_div(topk_ids.numel(), self.experts)
-            return self._sort_and_sum(
-                x, topk_ids, topk_weights, x.dtype, expected_rows, addend=self._shared(x)
-            )
+            options = self._gemm_options(x.dtype, topk_ids.numel())
+            return self._sort_and_sum(x, topk_ids, topk_weights, options, addend=self._shared(x))
         if self.shared_down is None:
             got, shared = self.ep.dispatch(x, topk_ids, topk_weights), None
         else:  # the shared expert runs while the tokens travel
             handle = self.ep.dispatch_send(x, topk_ids, topk_weights)
             shared = self._shared(x)
             got = self.ep.dispatch_recv(handle)
-        out = self.ep.combine(self.run_experts(got), got.handle)
+        y = self.run_experts(got)
+        out = self.ep.combine(y, got.handle, scattered=y is None)
         return out if shared is None else out.add_(shared)
 
     @torch.no_grad()
-    def run_experts(self, got: Dispatched) -> torch.Tensor:
+    def run_experts(self, got: Dispatched) -> torch.Tensor | None:
         """What lies between dispatch and combine, for callers who drive `ep` themselves.
 
-        It returns what `combine` takes, in `combine_buffer`, and leaves out the shared expert.
+        It returns what `combine` takes: rows in `combine_buffer`, or None if the down GEMM has written
+        them home already, which needs `scattered=True`. It leaves out the shared expert.
         """
         if self.ep is None:
             raise ValueError("run_experts takes what a dispatch returned, but this layer has no ep")
-        config, out = self.ep.config, self.ep.combine_buffer(got.handle)
-        expected_rows = ceil_div(got.handle.tokens * config.top_k, self.experts)
+        ep, config = self.ep, self.ep.config
+        options = self._gemm_options(config.dtype, got.handle.tokens * config.top_k)
         if config.layout == "tokens":
-            routing = (got.topk_ids, got.topk_weights)
-            return self._sort_and_sum(
-                got.tokens, *routing, out.dtype, expected_rows, count=got.count, out=out
-            )
-        groups = {"counts": got.counts} if config.layout == "experts" else {"offsets": got.offsets}
-        return self._mlp(got.tokens, groups, out.dtype, expected_rows, out)
+            routing, out = (got.topk_ids, got.topk_weights), ep.combine_buffer(got.handle)
+            return self._sort_and_sum(got.tokens, *routing, options, count=got.count, out=out)
+        options |= {"counts": got.counts} if config.layout == "experts" else {"offsets": got.offsets}
+        inner = self._gated(got.tokens, self.gate_up.packed, self.gate_up_bias, options)
+        options["bias"] = self.down_bias
+        may_scatter = config.combine_mode == "scatter" and not config.combine_wire and ep.backend != "torch"
+        if (
+            self.fuse
+            and may_scatter
+            and scattered_product(inner, self.down.packed, ep.scatter_targets(got.handle), **options)
+        ):
+            return None
+        return grouped_gemm(inner, self.down.packed, out=ep.combine_buffer(got.handle), **options)
 
     def extra_repr(self) -> str:
         return f"experts={self.experts}, hidden={self.hidden}, inner={self.inner}, ep={self.ep}"
@@ -114,8 +125,7 @@ class MoE(torch.nn.Module):
         x: Rows,
         ids: torch.Tensor,
         weights: torch.Tensor,
-        dtype: torch.dtype,
-        expected_rows: int,
+        options: dict[str, Any],
         *,
         addend: torch.Tensor | None = None,
         count: torch.Tensor | None = None,
@@ -125,37 +135,38 @@ class MoE(torch.nn.Module):
         first = 0 if self.ep is None else self.ep.rank * self.experts
         here = range(first, first + self.experts)
         placed = stages.sort_by_expert(x, ids, here, backend, count=count, format=self.activation_format)
-        y = self._mlp(placed.rows, {"offsets": placed.offsets}, dtype, expected_rows)
+        options = options | {"offsets": placed.offsets}
+        inner = self._gated(placed.rows, self.gate_up.packed, self.gate_up_bias, options)
+        y = grouped_gemm(inner, self.down.packed, bias=self.down_bias, **options)
         return stages.weighted_sum(y, placed.positions, weights, backend, addend=addend, count=count, out=out)
-
-    def _mlp(
-        self,
-        rows: Rows,
-        groups: dict[str, Any],
-        dtype: torch.dtype,
-        expected_rows: int,
-        out: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        """Each row through its own expert. `groups` holds the offsets or the counts."""
-        options = self._gemm_options(dtype) | groups
-        options["expected_rows"] = expected_rows
-        h = grouped_gemm(self._quantized(rows), self.gate_up.packed, bias=self.gate_up_bias, **options)
-        inner = self._activate(h, groups["counts"] if "counts" in groups else groups["offsets"][-1:])
-        return grouped_gemm(inner, self.down.packed, bias=self.down_bias, out=out, **options)
 
     def _shared(self, x: torch.Tensor) -> torch.Tensor | None:
         if self.shared_gate_up is None or self.shared_down is None:
             return None
         options = self._gemm_options(x.dtype)
-        h = gemm(self._quantized(x), self.shared_gate_up.packed, **options)
-        return gemm(self._activate(h, None), self.shared_down.packed, **options)
+        return gemm(
+            self._gated(x, self.shared_gate_up.packed, None, options), self.shared_down.packed, **options
+        )
 
-    def _gemm_options(self, dtype: torch.dtype) -> dict[str, Any]:
-        return {"out_dtype": dtype, "backend": self.backend, "batch_invariant": self.batch_invariant}
-
-    def _activate(self, h: torch.Tensor, counts: torch.Tensor | None) -> Rows:
+    def _gated(
+        self, rows: Rows, weight: PackedWeight, bias: torch.Tensor | None, options: dict[str, Any]
+    ) -> Rows:
+        """The gate and up GEMM and the activation, in the format that the down GEMM takes."""
+        rows, format = self._quantized(rows), self.activation_format
+        # After a dispatch most rows are unused. The activation kernel skips those, and `quantize` cannot.
+        if self.fuse and (format is None or self.ep is None):
+            inner = gated_product(rows, weight, self.activation, bias=bias, **options)
+            if inner is not None:
+                return self._quantized(inner)
+        h = (gemm if len(weight.shape) == 2 else grouped_gemm)(rows, weight, bias=bias, **options)
+        counts = options["offsets"][-1:] if "offsets" in options else options.get("counts")
         backend = stages.choose(self.backend, h.device, h.shape[-1] // 2)
-        return stages.activate(h, self.activation, backend, counts=counts, format=self.activation_format)
+        return stages.activate(h, self.activation, backend, counts=counts, format=format)
+
+    def _gemm_options(self, dtype: torch.dtype, pairs: int | None = None) -> dict[str, Any]:
+        """For the routed experts, `pairs` is how many rows they can expect in all."""
+        options = {"out_dtype": dtype, "backend": self.backend, "batch_invariant": self.batch_invariant}
+        return options if pairs is None else options | {"expected_rows": ceil_div(pairs, self.experts)}
 
     def _quantized(self, rows: Rows) -> Rows:
         if self.activation_format is None or isinstance(rows, QuantizedTensor):

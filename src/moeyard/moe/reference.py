@@ -4,7 +4,8 @@ import math
 
 import torch
 
-from moeyard.moe.spec import SMALLEST_WEIGHT_SUM, Activation, RoutingRule, Rows, SortedRows, data_and_scales
+from moeyard.matmul.space import Gate
+from moeyard.moe.spec import SMALLEST_WEIGHT_SUM, RoutingRule, Rows, SortedRows, data_and_scales
 
 
 def route(
@@ -48,7 +49,7 @@ def sort_by_expert(
             torch.index_select(source, 0, pairs // top_k, out=target)
 
 
-def swiglu(h: torch.Tensor, counts: torch.Tensor | None, activation: Activation, out: torch.Tensor) -> None:
+def swiglu(h: torch.Tensor, counts: torch.Tensor | None, activation: Gate, out: torch.Tensor) -> None:
     gate, up = h.float().chunk(2, dim=-1)
     gate = gate.clamp(max=activation.limit)
     up = up.clamp(-activation.limit, activation.limit)

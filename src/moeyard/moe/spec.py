@@ -1,11 +1,11 @@
 """What the backends of the layer's kernels agree on."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 
 from moeyard.formats.tensor import QuantizedTensor
+from moeyard.matmul.space import Gate
 from moeyard.runtime.checks import check_choice
 
 MAX_TOP_K = 32
@@ -26,29 +26,16 @@ class RoutingRule:
     scale: float
 
 
-@dataclass(frozen=True)
-class Activation:
-    """`gate * sigmoid(alpha * gate) * (up + up_offset)`, with gate <= limit and abs(up) <= limit."""
-
-    alpha: float
-    up_offset: float
-    limit: float
-
-    @classmethod
-    def named(cls, name: str, limit: float | None = None) -> "Activation":
-        check_choice("activation", name, _ACTIVATIONS)
-        usual = _ACTIVATIONS[name]
-        if limit is None:
-            return usual
-        if not limit > 0:
-            raise ValueError(f"limit is {limit}; expected a positive number")
-        return cls(usual.alpha, usual.up_offset, float(limit))
+_ACTIVATIONS = {"swiglu": Gate(), "gpt_oss": Gate(alpha=1.702, up_offset=1.0, limit=7.0)}
 
 
-_ACTIVATIONS = {
-    "swiglu": Activation(alpha=1.0, up_offset=0.0, limit=math.inf),
-    "gpt_oss": Activation(alpha=1.702, up_offset=1.0, limit=7.0),
-}
+def activation_named(name: str, limit: float | None = None) -> Gate:
+    check_choice("activation", name, _ACTIVATIONS)
+    if limit is None:
+        return _ACTIVATIONS[name]
+    if not limit > 0:
+        raise ValueError(f"limit is {limit}; expected a positive number")
+    return _ACTIVATIONS[name]._replace(limit=float(limit))
 
 
 @dataclass(frozen=True)

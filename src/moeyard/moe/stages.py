@@ -8,7 +8,8 @@ import torch
 
 from moeyard.formats.encode import empty_quantized
 from moeyard.formats.tensor import QuantizedTensor
-from moeyard.moe.spec import Activation, RoutingRule, Rows, SortedRows
+from moeyard.matmul.space import Gate
+from moeyard.moe.spec import RoutingRule, Rows, SortedRows
 from moeyard.quant.api import quantize
 from moeyard.runtime.backends import choose_backend
 from moeyard.runtime.checks import with_aligned_rows
@@ -83,7 +84,7 @@ def sort_by_expert(
 
 def activate(
     h: torch.Tensor,
-    activation: Activation,
+    activation: Gate,
     backend: str,
     *,
     counts: torch.Tensor | None = None,

@@ -1,12 +1,14 @@
 """Oracles and checks for routing, the activation and the MoE layer."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from moeyard.ep.api import ExpertParallel
+from moeyard.ep.config import EPConfig
 from moeyard.formats.encode import encode
 from moeyard.formats.numbers import E8M0_BIAS, MX_BLOCK
 from moeyard.formats.tensor import QuantizedTensor
@@ -114,6 +116,12 @@ class Experts:
             **options,
         )
 
+    def local_ranks(self, config: EPConfig, world: int, **options: Any) -> list[MoE]:
+        """A layer for each rank, all in this process."""
+        share = config.num_experts // world
+        ranks = ExpertParallel.local(config, world, self.down.device)
+        return [self.layer(slice(ep.rank * share, (ep.rank + 1) * share), ep=ep, **options) for ep in ranks]
+
     def exact(
         self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, format: str | None = None
     ) -> torch.Tensor:
@@ -140,15 +148,25 @@ def part_of(tensor: QuantizedTensor, index: int | slice) -> QuantizedTensor:
     return QuantizedTensor(tensor.data[index], tensor.scales[index], tensor.format)
 
 
+def over_local_ranks(layers: Sequence[MoE], batches: Iterable[Sequence[torch.Tensor]]) -> list[torch.Tensor]:
+    """Each rank's layer on its own (x, ids, weights), on one stream."""
+    ranks = [layer.ep for layer in layers if layer.ep is not None]
+    handles = [ep.dispatch_send(*batch) for ep, batch in zip(ranks, batches, strict=True)]
+    for ep, layer, handle in zip(ranks, layers, handles, strict=True):
+        y = layer.run_experts(ep.dispatch_recv(handle))
+        ep.combine_send(y, handle, scattered=y is None)
+    return [ep.combine_recv(handle) for ep, handle in zip(ranks, handles, strict=True)]
+
+
 def checks(device: torch.device, backend: str) -> Iterator[Check]:
     torch.manual_seed(0)
-    tokens, hidden, inner = (67, 2880, 736) if device.type == "cuda" else (5, 96, 64)
+    tokens, hidden, inner = (67, 2880, 704) if device.type == "cuda" else (5, 96, 64)
     logits = torch.randn(tokens, 256, device=device)
     biased: dict[str, Any] = DEEPSEEK_V3_ROUTING | {"bias": 0.1 * torch.randn(256, device=device)}
     try:
         for case, options in (("softmax", {}), ("sigmoid in groups", biased)):
-            chosen = by_expert(*route(logits, 8, backend=backend, **options), 256)
-            error = worst_row_error(chosen, exact_route(logits, 8, **options))
+            ids, weights = route(logits, 8, backend=backend, **options)
+            error = worst_row_error(by_expert(ids, weights, 256), exact_route(logits, 8, **options))
             yield Check("moe", f"route, {case}", backend, error, ROUTE_LIMIT)
         for activation in ("swiglu", "gpt_oss"):
             h = 4 * torch.randn(tokens, 2 * inner, dtype=torch.bfloat16, device=device)

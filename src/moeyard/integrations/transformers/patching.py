@@ -9,7 +9,7 @@ from moeyard.checkpoints.families import Family, family_named
 from moeyard.formats.numbers import MX_BLOCK
 from moeyard.integrations.transformers.attention import KV_CACHES, PagedAttention
 from moeyard.integrations.transformers.modules import PackedExperts
-from moeyard.moe.spec import Activation
+from moeyard.moe.spec import activation_named
 from moeyard.quant.api import quantize
 from moeyard.runtime.checks import HALF_DTYPES, check_choice
 
@@ -70,7 +70,7 @@ def experts_modules(model: Any, family: Family) -> dict[str, Any]:
             raise ValueError(f"{name} is {down.shape[1]} x {down.shape[2]}; expected multiples of {MX_BLOCK}")
         if family.activation == "swiglu" and model.config.hidden_act not in ("silu", "swish"):
             raise ValueError(f"the model has hidden_act {model.config.hidden_act!r}; expected 'silu'")
-        alpha = Activation.named(family.activation).alpha
+        alpha = activation_named(family.activation).alpha
         if getattr(module, "alpha", alpha) != alpha:
             raise ValueError(f"{name} has a SwiGLU alpha of {module.alpha}; expected {alpha}")
     return modules

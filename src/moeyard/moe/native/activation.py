@@ -5,8 +5,9 @@ from pathlib import Path
 
 import torch
 
+from moeyard.matmul.space import Gate
 from moeyard.moe.native.rows import VECTOR_ELEMENTS, block_for_row, float_type, is_int64, row_blocks
-from moeyard.moe.spec import Activation, Rows, data_and_scales
+from moeyard.moe.spec import Rows, data_and_scales
 from moeyard.runtime.launch import load_kernel
 from moeyard.runtime.source import KernelSource
 
@@ -17,7 +18,7 @@ def source(vectors: int, quantize: bool, type: int) -> KernelSource:
     return KernelSource.of(path, "moe_swiglu", VECTORS=vectors, QUANTIZE=quantize, TYPE=type)
 
 
-def swiglu(h: torch.Tensor, counts: torch.Tensor | None, activation: Activation, out: Rows) -> None:
+def swiglu(h: torch.Tensor, counts: torch.Tensor | None, activation: Gate, out: Rows) -> None:
     groups, capacity, both_halves = h.shape
     row_vectors = both_halves // 2 // VECTOR_ELEMENTS
     threads, vectors = block_for_row(row_vectors)

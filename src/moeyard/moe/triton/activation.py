@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from moeyard.moe.spec import Activation
+from moeyard.matmul.space import Gate
 from moeyard.moe.triton.rows import row_programs, rows_in_use
 from moeyard.runtime.arithmetic import ceil_div
 
@@ -41,7 +41,7 @@ def swiglu_kernel(
         )
 
 
-def swiglu(h: torch.Tensor, counts: torch.Tensor | None, activation: Activation, out: torch.Tensor) -> None:
+def swiglu(h: torch.Tensor, counts: torch.Tensor | None, activation: Gate, out: torch.Tensor) -> None:
     groups, capacity, width = out.shape
     blocks = ceil_div(width, COLUMN_BLOCK)
     with torch.cuda.device_of(h):
