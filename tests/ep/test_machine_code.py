@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import triton
 
 import moeyard as my
 from moeyard.ep.config import Problem
@@ -40,13 +41,14 @@ def test_hopper_builds_have_no_spills(entry, case):
     assert "warning" not in log
 
 
-@pytest.mark.skipif(shutil.which("cuobjdump") is None, reason="needs cuobjdump")
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
 @pytest.mark.parametrize("entry", ["dispatch", "combine"])
 def test_nvidia_code(tmp_path, entry, arch):
     cubin = tmp_path / "kernel.cubin"
     cubin.write_bytes(compile_with_log(source_of(entry, 0), arch)[0])
-    code = subprocess.run(["cuobjdump", "-sass", cubin], capture_output=True, text=True, check=True).stdout
+    code = subprocess.run(
+        [triton.knobs.nvidia.cuobjdump.path, "-sass", cubin], capture_output=True, text=True, check=True
+    ).stdout
     assert re.search(r"(?s)MEMBAR\.\w+\.SYS.*STG\.E\.64\.STRONG\.SYS", code)
     assert re.search(r"(?s)LDG\.E\.64\.STRONG\.SYS.*CCTL\.IVALL", code)
     assert ("UBLKCP" in code) == (arch != "sm_80")

@@ -13,10 +13,12 @@ from moeyard.testing.ep_ranks import (
     Batch,
     combine_in_halves,
     dispatch_in_halves,
+    dispatch_whole,
     expert_gain,
     forked,
+    on_streams,
     round_in_halves,
-    whole_round,
+    run_experts,
 )
 
 pytestmark = pytest.mark.gpu
@@ -24,13 +26,11 @@ DEEPSEEK = {"hidden": 7168, "num_experts": 256, "top_k": 8}
 KERNEL_BACKENDS = pytest.mark.parametrize("backend", ["native", "triton", "hybrid"], indirect=True)
 
 
-def side_by_side(streams, step, *columns):
-    results = []
+def side_by_side(streams, ranks, batches):
     with forked(streams):
-        for stream, *arguments in zip(streams, *columns, strict=True):
-            with torch.cuda.stream(stream):
-                results.append(step(*arguments))
-    return results
+        arrived = on_streams(streams, dispatch_whole, ranks, batches)
+        ys = on_streams(streams, run_experts, ranks, arrived)
+        return on_streams(streams, my.ExpertParallel.combine, ranks, ys, [got.handle for got in arrived])
 
 
 def captured(run):
@@ -49,7 +49,7 @@ def test_two_graphs_and_eager_calls_interleaved(backend, make_ranks, make_batche
     for batches in (wide, narrow):
         round_in_halves(ranks, batches)  # torch loads its own kernels, which would wait for a waiting rank
     graphs = [
-        (wide, *captured(lambda: side_by_side(streams, whole_round, ranks, wide))),
+        (wide, *captured(lambda: side_by_side(streams, ranks, wide))),
         (narrow, *captured(lambda: round_in_halves(ranks, narrow))),
     ]
     for seed in range(1, 7):
@@ -60,7 +60,7 @@ def test_two_graphs_and_eager_calls_interleaved(backend, make_ranks, make_batche
         assert torch.equal(torch.cat(outs), expected_outs(ranks, batches))
         if seed % 3:
             eager = make_batches(ranks, seed=10 + seed)
-            outs = side_by_side(streams, whole_round, ranks, eager)
+            outs = side_by_side(streams, ranks, eager)
             assert torch.equal(torch.cat(outs), expected_outs(ranks, eager))
 
 
@@ -91,7 +91,7 @@ def test_100000_rounds_with_random_delays(backend, device, make_ranks, make_batc
     config, streams, chance = ranks[0].config, [torch.cuda.Stream() for _ in ranks], random.Random(0)
     experts = torch.arange(config.num_experts + 1, device=device)  # the last stands for -1
     gains = [torch.where(experts // 3 == ep.rank, expert_gain(experts, config), 0)[:, None] for ep in ranks]
-    rounds = [make_batches(ranks, [chance.randint(0, 10) for _ in ranks], seed) for seed in range(50)]
+    rounds = [make_batches(ranks, [chance.randint(0, 10) for _ in ranks], seed) for seed in range(20)]
 
     def apply_experts(ep, got, out):
         gain = (gains[ep.rank][got.topk_ids] * got.topk_weights[..., None]).sum(1)
@@ -105,27 +105,33 @@ def test_100000_rounds_with_random_delays(backend, device, make_ranks, make_batc
         ]
         return combine_in_halves(references, ys, arrived)
 
-    def run_rank(ep):
-        outs = []
-        for batches in rounds:
-            batch = batches[ep.rank]
+    def delayed(step):
+        def run(*arguments):
             if chance.random() < 0.1:
                 torch.cuda._sleep(chance.randint(1, 60_000))
-            got = ep.dispatch(batch.x, batch.ids, batch.weights)
-            if chance.random() < 0.1:
-                torch.cuda._sleep(chance.randint(1, 60_000))
-            y = ep.combine_buffer(got.handle) if chance.random() < 0.5 else torch.empty_like(got.tokens)
-            outs.append(ep.combine(apply_experts(ep, got, y), got.handle))
-        return outs
+            return step(*arguments)
+
+        return run
+
+    def experts_anywhere(ep, got):
+        is_zero_copy = chance.random() < 0.5
+        return apply_experts(
+            ep, got, ep.combine_buffer(got.handle) if is_zero_copy else torch.empty_like(got.tokens)
+        )
+
+    def run_round(batches):
+        arrived = on_streams(streams, delayed(dispatch_whole), ranks, batches)
+        ys = on_streams(streams, delayed(experts_anywhere), ranks, arrived)
+        return on_streams(streams, my.ExpertParallel.combine, ranks, ys, [got.handle for got in arrived])
 
     references = make_ranks("torch", 4)
-    by_round = [exact_round(references, batches) for batches in rounds]
-    expected = torch.cat([outs[rank] for rank in range(4) for outs in by_round])
+    expected = torch.cat([out for batches in rounds for out in exact_round(references, batches)])
     wrong = torch.zeros((), dtype=torch.int64, device=device)
 
     def run_and_count():
-        outs = torch.cat([out for outs in side_by_side(streams, run_rank, ranks) for out in outs])
-        wrong.add_((outs != expected).sum())
+        with forked(streams):
+            outs = [out for batches in rounds for out in run_round(batches)]
+        wrong.add_((torch.cat(outs) != expected).sum())
 
     graphs = [captured(run_and_count)[0] for _ in range(4)]  # each with its own delays
     for _ in range(100_000 // len(rounds)):
@@ -140,7 +146,7 @@ def test_deepseek_sizes(backend, make_ranks, make_batches, assert_like_torch):
     ranks = make_ranks(backend, 8, **DEEPSEEK, max_tokens=256)
     batches = make_batches(ranks, (256, 255, 1, 256, 0, 130))
     records = assert_like_torch(ranks, batches)
-    outs = side_by_side([torch.cuda.Stream() for _ in ranks], whole_round, ranks, batches)
+    outs = side_by_side([torch.cuda.Stream() for _ in ranks], ranks, batches)
     assert all(torch.equal(out, record["out"]) for out, record in zip(outs, records.values(), strict=True))
 
 

@@ -9,7 +9,7 @@ from moeyard.bench.ep_trace import trace
 
 
 def test_the_benchmark_checks_what_it_times(native, device):
-    results = bench.measure_config(bench.standard_config(device, 2, 3, native), 2, device)
+    results = bench.measure_config(bench.standard_config(device, 2, 3, native), 3, 2, device)
     assert {bench.DISPATCH, bench.STAGED, bench.ROUND} <= {result.group.split(" (")[0] for result in results}
     assert all(
         result.passed and result.error > 0 and result.time_us > 0 < result.floor_us for result in results

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,9 +22,12 @@ from moeyard.testing.ep import error_limit, exact_output
 from moeyard.testing.ep_ranks import (
     Batch,
     combine_in_halves,
+    combine_in_place,
     dispatch_in_halves,
+    dispatch_whole,
     forked,
     launched_group,
+    on_streams,
     open_ranks,
     random_batch,
     run_experts,
@@ -31,7 +35,9 @@ from moeyard.testing.ep_ranks import (
 
 LOCAL_WORLD = 8
 DISPATCH, COMBINE, STAGED, ROUND = "dispatch", "combine", "combine, staged", "dispatch + combine"
-_TOKENS = (1, 128, 4096)
+# Tokens a rank, and max_tokens. The last has mostly unused room, as a serving engine does.
+_GPU_SHAPES = ((1, 1), (128, 128), (4096, 4096), (1, 128))
+_CPU_SHAPES = ((1, 1), (4, 4), (16, 16))
 # A graph runs on several ops in turn, so that L2 is cold and the cost of starting it is shared.
 _MOST_OPS = 16
 _ARENAS_BYTES = 4 << 30
@@ -56,19 +62,19 @@ def measure(device: torch.device, backend: str | None, quick: bool) -> Iterator[
     """Under torchrun the ranks are its processes; otherwise eight share this device."""
     group, device = launched_group(device)
     world = group.size() if group else LOCAL_WORLD
-    for tokens in (_TOKENS if device.type == "cuda" else (1, 4, 16))[: 2 if quick else None]:
-        yield from measure_config(standard_config(device, world, tokens, backend), world, device, group)
+    for tokens, room in (_GPU_SHAPES if device.type == "cuda" else _CPU_SHAPES)[: 2 if quick else None]:
+        yield from measure_config(standard_config(device, world, room, backend), tokens, world, device, group)
 
 
 def measure_config(
-    config: EPConfig, world: int, device: torch.device, group: dist.ProcessGroup | None = None
+    config: EPConfig, tokens: int, world: int, device: torch.device, group: dist.ProcessGroup | None = None
 ) -> list[Measurement]:
     with contextlib.ExitStack() as stack:
         ops = [[stack.enter_context(ep) for ep in open_ranks(config, world, device, group)]]
         backend = ops[0][0].backend
-        batches = [random_batch(config, config.max_tokens, device, ep.rank) for ep in ops[0]]
+        batches = [random_batch(config, tokens, device, ep.rank) for ep in ops[0]]
         arrived = dispatch_in_halves(ops[0], batches)
-        rows = sum(config.max_tokens + int(got.count) for got in arrived)
+        rows = sum(tokens + int(got.count) for got in arrived)
         ys = [run_experts(ep, got) for ep, got in zip(ops[0], arrived, strict=True)]
         combine_in_halves(ops[0], ys, arrived)
         if device.type == "cuda" and backend != "torch":
@@ -86,10 +92,11 @@ def measure_config(
     error = max(_error(config, b, out) for outs in timings.outs for b, out in zip(batches, outs, strict=True))
     floor = _copy_us(rows * config.hidden * config.dtype.itemsize // 2, len(ops), device)
     place = f"{world} processes" if group else f"{world} ranks on one {device_info(device).name}"
+    room = "" if tokens == config.max_tokens else f", room for {config.max_tokens}"
     return [
         Measurement(
             f"{leg} ({place})",
-            f"{config.max_tokens} tokens a rank",
+            f"{tokens} tokens a rank{room}",
             backend,
             us,
             2 * floor if leg == ROUND else floor,
@@ -103,49 +110,36 @@ def measure_config(
 def _time_graphs(ops: list[list[ExpertParallel]], batches: list[Batch], ys: list[torch.Tensor]) -> Timings:
     """Each rank has a stream. A graph holds one leg of every op, and so can be replayed by itself."""
     streams = [torch.cuda.Stream(ep.device) for ep in ops[0]]
-    arrived: dict[ExpertParallel, Dispatched] = {}
-    outs: dict[ExpertParallel, torch.Tensor] = {}
-    copies = {
-        ep: y.clone() if op else y for op, ranks in enumerate(ops) for ep, y in zip(ranks, ys, strict=True)
-    }
-    timings = Timings({}, [])
-
-    def dispatch(ep: ExpertParallel, batch: Batch) -> None:
-        arrived[ep] = ep.dispatch(batch.x, batch.ids, batch.weights)
-
-    def combine(ep: ExpertParallel, batch: Batch) -> None:
-        outs[ep] = ep.combine(ep.combine_buffer(arrived[ep].handle), arrived[ep].handle)
-
-    def combine_staged(ep: ExpertParallel, batch: Batch) -> None:
-        outs[ep] = ep.combine(copies[ep], arrived[ep].handle)
-
-    def time_leg(name: str, *steps: Callable[[ExpertParallel, Batch], None]) -> torch.cuda.CUDAGraph:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph), forked(streams):
-            for ranks, own_batches in zip(ops, inputs, strict=True):
-                for ep, batch, stream in zip(ranks, own_batches, streams, strict=True):
-                    with torch.cuda.stream(stream):
-                        for step in steps:
-                            step(ep, batch)
-        timings.us[name] = replay_us(graph) / len(ops)
-        if name != DISPATCH:
-            timings.outs.append([_sample(outs[ep]) for ep in ops[-1]])
-        return graph
-
     inputs = [[Batch(b.x.clone(), b.ids, b.weights) for b in batches] for _ in ops]
-    # The first graph owns the routing of its handles, so it must outlive the second.
-    graphs = [time_leg(DISPATCH, dispatch)]
-    for ranks in ops:
-        for ep, y in zip(ranks, ys, strict=True):
-            ep.combine_buffer(arrived[ep].handle).copy_(
-                run_experts(ep, arrived[ep]) if ranks is ops[-1] else y
-            )
-    graphs += [time_leg(COMBINE, combine), time_leg(ROUND, dispatch, combine)]
-    for ranks in ops:
-        arrived |= zip(ranks, dispatch_in_halves(ranks, batches), strict=True)
-        for ep in ranks:
-            ep.combine_buffer(arrived[ep].handle).fill_(torch.nan)
-    time_leg(STAGED, combine_staged)
+    outputs = [ys, *([y.clone() for y in ys] for _ in ops[1:])]
+    timings, graphs = Timings({}, []), []  # a graph owns the routing of its handles, so all are kept
+
+    def time_leg(name: str, run_op: Callable[[int], list[Any]]) -> list[list[Any]]:
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1]), forked(streams):
+            results = [run_op(op) for op in range(len(ops))]
+        timings.us[name] = replay_us(graphs[-1]) / len(ops)
+        if name != DISPATCH:
+            timings.outs.append(list(map(_sample, results[-1])))
+        return results
+
+    def dispatch(op: int) -> list[Dispatched]:
+        return on_streams(streams, dispatch_whole, ops[op], inputs[op])
+
+    arrived = time_leg(DISPATCH, dispatch)
+    outputs[-1] = list(map(run_experts, ops[-1], arrived[-1]))  # so that the timed dispatch is checked too
+    for ranks, gots, results in zip(ops, arrived, outputs, strict=True):
+        for ep, got, y in zip(ranks, gots, results, strict=True):
+            ep.combine_buffer(got.handle).copy_(y)
+    time_leg(COMBINE, lambda op: on_streams(streams, combine_in_place, ops[op], arrived[op]))
+    time_leg(ROUND, lambda op: on_streams(streams, combine_in_place, ops[op], dispatch(op)))
+
+    handles = [[got.handle for got in dispatch_in_halves(ranks, batches)] for ranks in ops]
+    for ep, handle in zip(ops[-1], handles[-1], strict=True):
+        ep.combine_buffer(handle).fill_(torch.nan)
+    time_leg(
+        STAGED, lambda op: on_streams(streams, ExpertParallel.combine, ops[op], outputs[op], handles[op])
+    )
     return timings
 
 

@@ -13,6 +13,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from moeyard.bench.ep import LOCAL_WORLD, standard_config
 from moeyard.ep.api import ExpertParallel
 from moeyard.testing.ep_ranks import Batch, combine_in_halves, dispatch_in_halves, forked, launched_group, open_ranks, random_batch
+from moeyard.testing.ep_ranks import on_streams, dispatch_whole, combine_in_place
 
 _SPANS = ("dispatch", "combine")  # the kernels' names too
 
@@ -67,9 +68,6 @@ def _graph_of_rounds(ranks: list[ExpertParallel], batches: list[Batch], rounds: 
     graph, streams = torch.cuda.CUDAGraph(), [torch.cuda.Stream(ep.device) for ep in ranks]
     with torch.cuda.graph(graph), forked(streams):
         for _ in range(rounds):
-            for ep, batch, stream in zip(ranks, batches, streams, strict=True):
-                with torch.cuda.stream(stream):
-                    handle = ep.dispatch(batch.x, batch.ids, batch.weights).handle
-                    ep.combine(ep.combine_buffer(handle), handle)
+            on_streams(streams, combine_in_place, ranks, on_streams(streams, dispatch_whole, ranks, batches))
     graph.replay()
     return graph

@@ -2,7 +2,7 @@
 
 import atexit
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,7 +104,7 @@ def round_in_halves(ranks: Sequence[ExpertParallel], batches: Sequence[Batch], *
 
 def whole_round(ep: ExpertParallel, batch: Batch) -> torch.Tensor:
     """One rank's round with no halves. The others must run at the same time."""
-    got = ep.dispatch(batch.x, batch.ids, batch.weights)
+    got = dispatch_whole(ep, batch)
     return ep.combine(run_experts(ep, got), got.handle)
 
 
@@ -119,3 +119,26 @@ def forked(streams: Sequence[torch.cuda.Stream]) -> Iterator[None]:
     finally:
         for stream in streams:
             current.wait_stream(stream)
+
+
+def on_streams(
+    streams: Sequence[torch.cuda.Stream], step: Callable[..., Any], *columns: Sequence[Any]
+) -> list[Any]:
+    """Like `map`, with each call on its own stream.
+
+    Issue one step on every rank before the next: streams may share a hardware queue, where a kernel
+    that is held up holds up all those behind it.
+    """
+    results = []
+    for stream, *arguments in zip(streams, *columns, strict=True):
+        with torch.cuda.stream(stream):
+            results.append(step(*arguments))
+    return results
+
+
+def dispatch_whole(ep: ExpertParallel, batch: Batch) -> Dispatched:
+    return ep.dispatch(batch.x, batch.ids, batch.weights)
+
+
+def combine_in_place(ep: ExpertParallel, got: Dispatched) -> torch.Tensor:
+    return ep.combine(ep.combine_buffer(got.handle), got.handle)
