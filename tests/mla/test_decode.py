@@ -114,6 +114,7 @@ def test_batch_invariant_bits_ignore_the_other_requests(device, backend, q, cach
 
 
 @formats
+@pytest.mark.filterwarnings("ignore:All-NaN slice")  # from the interpreter's numpy
 def test_a_nan_query_stays_in_its_row(device, backend, q, cache):
     inputs = Inputs(Shape((150,), q=q, cache=cache), device)
     clean = inputs.run(backend=backend)

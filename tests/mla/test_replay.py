@@ -37,6 +37,14 @@ def test_a_decode_call_is_saved_with_its_kernel_and_replays(dump_of, device, bac
     assert len(checks) == 4 and all(check.passed and check.backend == backend for check in checks)
 
 
+@pytest.mark.parametrize(("num_splits", "merges"), [(1, 0), (2, 1)])
+@pytest.mark.parametrize("backend", ["triton", pytest.param("native", marks=pytest.mark.hopper)])
+def test_one_split_needs_no_merge(dump_of, device, backend, num_splits, merges):
+    folder = dump_of(lambda: Inputs(Shape((99,), 4), device).run(backend=backend, num_splits=num_splits))
+    launches = json.loads((folder / "call.json").read_text())["launches"]
+    assert sum("merge" in launch["kernel"] for launch in launches) == merges
+
+
 def test_an_append_is_saved_before_and_after(dump_of, device, backend):
     cache, rows = torch.zeros(2, 4, 656, dtype=torch.uint8, device=device), torch.randn(2, 576, device=device)
     slots = torch.tensor([6, 1], device=device)
@@ -76,3 +84,16 @@ def test_a_folder_that_cannot_be_written_loses_only_the_dump(tmp_path, monkeypat
     inputs = Inputs(Shape((9,), 4), device)
     with pytest.warns(RuntimeWarning, match="could not write"):
         assert inputs.errors(inputs.run()).out <= inputs.shape.limit
+
+
+def test_the_other_ops_replay(tmp_path, monkeypatch, device):
+    a = torch.randn(6, 128, device=device).bfloat16()
+    with monkeypatch.context() as patch:
+        patch.setenv("MOEYARD_DEBUG_DUMP", str(tmp_path))
+        w = my.pack_weight(my.quantize(torch.randn(2, 64, 128, device=device), "mxfp4"))
+        my.grouped_gemm(a, w, offsets=torch.tensor([0, 1, 4], device=device), out_dtype=torch.float32)
+        my.swiglu(a, out_format="mxfp8", counts=torch.tensor([4], device=device))
+        my.route(a.float(), 2)
+    checks = list(replay(tmp_path, device))
+    assert {check.op for check in checks} == {"quantize", "grouped_gemm", "swiglu", "route"}
+    assert [check for check in checks if not check.passed] == []

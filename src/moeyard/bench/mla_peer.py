@@ -20,7 +20,11 @@ def flash_mla_call(inputs: Inputs) -> Callable[[torch.Tensor], object] | None:
         return None
     q = inputs.q_rows.unflatten(0, (len(shape.lengths), -1))
     plan, _ = flash_mla.get_mla_metadata()
-    options = {"softmax_scale": inputs.softmax_scale, "causal": shape.causal, "use_legacy": True}
+    options: dict[str, object] = {
+        "softmax_scale": inputs.softmax_scale,
+        "causal": shape.causal,
+        "use_legacy": True,
+    }
     if shape.cache == "fp8":
         plan.tile_scheduler_metadata, plan.num_splits = flash_mla.get_mla_decoding_metadata(
             inputs.seq_lens, q.shape[1] * shape.heads, 1, shape.heads, True, None, True

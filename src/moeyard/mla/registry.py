@@ -86,14 +86,23 @@ def explain_miss(backend: str, case: Case) -> str:
 
 def support_matrix() -> str:
     """The table in docs/mla.md."""
-    rows = [
-        ("kernel", "backend", "GPUs", "queries", "cache", "widths", "heads", "queries a request"),
-        ("---",) * 8,
+    titles = [
+        "kernel",
+        "backend",
+        "GPUs",
+        "queries",
+        "cache",
+        "widths",
+        "heads",
+        "queries a request",
+        "one split",
     ]
+    rows = [titles, ["---"] * len(titles)]
     for each in VARIANTS:
         kinds = map(", ".join, (each.archs, each.q, each.cache))
         limits = f"1 to {each.most_heads}", f"1 to {each.most_queries}"
-        rows.append((f"`{each.name}`", each.backend, *kinds, each.width_names, *limits))
+        one_split = "written directly" if each.writes_directly else "merged"
+        rows.append([f"`{each.name}`", each.backend, *kinds, each.width_names, *limits, one_split])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

@@ -14,32 +14,47 @@ constexpr int kLoaderRegisters = 512 - kScorerRegisters - 2 * kValueRegisters;
 
 template <int kRegisters>
 DEVICE void set_registers() {
-  if constexpr (kRegisters > kRegistersAtLaunch) raise_registers<kRegisters>();
-  if constexpr (kRegisters < kRegistersAtLaunch) lower_registers<kRegisters>();
+  if constexpr (!LIGHT && kRegisters > kRegistersAtLaunch) raise_registers<kRegisters>();
+  if constexpr (!LIGHT && kRegisters < kRegistersAtLaunch) lower_registers<kRegisters>();
 }
 
-// Runs while the kernel ahead may still be writing, so what it reads is only a guess at what to prefetch.
-DEVICE void prefetch_share(const Params& p) {
-  const int ahead = threadIdx.x / kGroupThreads;
-  if (find_share(p, pipeline().scan) && ahead < EARLY) {
-    Share share = pipeline().scan.share;
-    const Segment segment = take_segment(p, share, false);
-    if (ahead < segment.tiles) prefetch_tile(p, place_of_keys(p, segment, segment.first_tile + ahead));
+DEVICE void prefetch_first_tiles(const Params& p) {
+  Share share = pipeline().scan.share;
+  const Segment segment = take_segment(p, share, false);
+#pragma unroll 1
+  for (int ahead = warp_index() / kGroupWarps; ahead < min(EARLY, segment.tiles);
+       ahead += kThreads / kGroupThreads) {
+    prefetch_tile(p, place_of_keys(p, segment, segment.first_tile + ahead));
   }
-  __syncthreads();  // the scan's memory is free again
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1) mla_decode(const __grid_constant__ Params p) {
+// Plans while the kernel ahead is still running. That kernel may yet write the lengths, so the plan is a
+// guess: it starts the first tiles on their way to L2, and is kept only if the lengths stay the same.
+DEVICE bool plan_and_wait(const Params& p) {
+  int guess = 0;
+  bool has_share = false;
+  if constexpr (EARLY >= 0) {
+    guess = own_units(p);
+    has_share = find_share(p, guess, pipeline().scan);
+    if (!kGather && has_share) prefetch_first_tiles(p);
+  }
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  if constexpr (EARLY >= 0)
+    asm volatile("fence.acquire.gpu;" ::: "memory");  // drops what L1 holds of the guess
+  const int own = own_units(p);
+  if (EARLY < 0 || __syncthreads_or(own != guess || p.batch > kThreads))
+    has_share = find_share(p, own, pipeline().scan);
+  return has_share;
+}
+
+extern "C" __global__ void __launch_bounds__(LIGHT ? 640 : kThreads, 1)
+    mla_decode(const __grid_constant__ Params p) {
   init_pipeline();
   if (!kGather && threadIdx.x < 1 + (kRope > 0) + kScaled) prefetch_tensor_map((&p.latent_map)[threadIdx.x]);
   // No block signals another's barriers before they exist. A lone block has the syncs of `find_share`.
   if constexpr (kCluster > 1) cluster_sync();
-  if constexpr (EARLY && !kGather) prefetch_share(p);
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-  if constexpr (EARLY && !kGather)
-    asm volatile("fence.acquire.gpu;" ::: "memory");  // drops the guesses from L1
-  if (!find_share(p, pipeline().scan)) return;
+  if (!plan_and_wait(p)) return;
 
   const int role = warp_index() / kGroupWarps;
   if (role == 0) {
@@ -48,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) mla_decode(const __gri
     for_each_segment([&](const Segment& segment) { score_segment(p, segment, stage); });
   } else if (role <= 2 || !kByteCache) {
     set_registers<kValueRegisters>();
-    if (role - 1 < kValueGroups) sum_values(p, role - 1);
+    if (role - 1 < kValueGroups) sum_values(p);
   } else if constexpr (kByteCache) {
     set_registers<kLoaderRegisters>();
     Loader loader;

@@ -24,7 +24,7 @@ _NO_MAP = bytes(TENSOR_MAP_BYTES)
 _MERGE_THREADS = 256
 _MERGE_BLOCKS = 528
 _MOST_GRID_ROWS = 65535
-TUNE = {"PREFETCH": 0, "EARLY": 0, "HANDOVER": 6}
+TUNE = {"PREFETCH": 0, "EARLY": 2, "LIGHT": 0, "HANDOVER": 6}
 
 
 def decode(call: DecodeCall, problem: Problem, config: Config) -> None:
@@ -61,6 +61,7 @@ def decode(call: DecodeCall, problem: Problem, config: Config) -> None:
         "cache_policy": _EVICT_FIRST if row_tiles == 1 and TUNE_EVICT else _EVICT_NORMAL,
         "pages": len(call.kv.latent),
         "page_size": problem.page_size,
+        "parts": config.parts,
         "most_pieces": rule.most_pieces,
         "least_span": rule.least_span,
         "log2_scale": call.log2_scale,

@@ -5,8 +5,8 @@
 #include "fp8_queries.cuh"
 #include "wgmma.cuh"
 
-constexpr int kValueRegisters = kRows == 64 ? 176 : kRows == 48 ? 152 : 128;
-constexpr int kScorerRegisters = kRows == 64 ? 128 : kRows == 48 ? 168 : 192;
+constexpr int kValueRegisters = kRows == 64 ? 184 : kRows == 48 ? 152 : 128;
+constexpr int kScorerRegisters = kRows == 64 ? 120 : kRows == 48 ? 168 : 192;
 constexpr int kOwnRows = kRows / 4, kLogits = 2 * kOwnRows;
 
 // Finding a row's maximum takes the whole warpgroup, so it is done only when a probability would pass

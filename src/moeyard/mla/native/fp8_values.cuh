@@ -9,8 +9,8 @@
 
 using Sums = float[4][kLogits];
 
-DEVICE int own_column(int group) {
-  return group * kGroupColumns + 64 * warp_in_group() + lane_index() / 4 * 8;
+DEVICE int own_column() {
+  return value_group() * kGroupColumns + 64 * warp_in_group() + lane_index() / 4 * 8;
 }
 
 // Four columns of two neighbouring tokens become one fp16 pair for each column.
@@ -21,7 +21,7 @@ DEVICE void widen_columns(u32 (&values)[2][4], int token_half, u32 even_token, u
             values[1][2 * token_half + 1]);
 }
 
-DEVICE void add_tile(Sums& sums, const Stage& stage, int group) {
+DEVICE void add_tile(Sums& sums, const Stage& stage) {
   const Handover& handover = workspace().handovers[stage.index()];
   if (handover.rescaled) {
 #pragma unroll
@@ -31,7 +31,7 @@ DEVICE void add_tile(Sums& sums, const Stage& stage, int group) {
       for (auto& product : sums) product[i] *= rescale;
     }
   }
-  const int column = own_column(group), token = lane_index() % 4 * 2;
+  const int column = own_column(), token = lane_index() % 4 * 2;
   const u8* chunk = stage.data() + column / 128 * kChunkBytes + column % 16;
   const u8* rows[2] = {chunk + swizzled(token, column % 128 / 16),
                        chunk + swizzled(token + 1, column % 128 / 16)};
@@ -76,8 +76,7 @@ DEVICE void add_tile(Sums& sums, const Stage& stage, int group) {
   for (auto& product : sums) pin_registers(product);
 }
 
-DEVICE void store_result(const Sums& sums, const Params& p, const Segment& segment, const Stage& stage,
-                         int group) {
+DEVICE void store_result(const Sums& sums, const Params& p, const Segment& segment, const Stage& stage) {
   const bool as_fp16 = p.out_is_fp16 || !segment.is_whole();
 #pragma unroll
   for (int own = 0; own < kOwnRows; ++own) {
@@ -90,20 +89,20 @@ DEVICE void store_result(const Sums& sums, const Params& p, const Segment& segme
       pairs[i] =
           pack_pair(as_fp16, sums[i][accumulator(own, 0)] * factor, sums[i][accumulator(own, 1)] * factor);
     }
-    __stcg(reinterpret_cast<uint4*>(segment.result_row(p, row) + 2 * own_column(group)),
+    __stcg(reinterpret_cast<uint4*>(segment.result_row(p, row) + 2 * own_column()),
            uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
   }
 }
 
-DEVICE void sum_values(const Params& p, int group) {
+DEVICE void sum_values(const Params& p) {
   Stage stage;
   for_each_segment([&](const Segment& segment) {
     Sums sums = {};
 #pragma unroll 1
     for (int left = segment.tiles; left > 0; --left, stage.advance()) {
       stage.wait_until_scored();
-      add_tile(sums, stage, group);
-      if (left == 1) store_result(sums, p, Segment(segment), stage, group);
+      add_tile(sums, stage);
+      if (left == 1) store_result(sums, p, Segment(segment), stage);
       stage.release();
     }
   });

@@ -7,7 +7,7 @@
 
 static_assert(kRows == 64 && kQuery == kCache);
 
-constexpr int kScorerRegisters = 184, kValueRegisters = 160;
+constexpr int kScorerRegisters = kLatent == 512 ? 184 : 152, kValueRegisters = kLatent == 512 ? 160 : 176;
 constexpr int kLatentSteps = kLatent / 16, kRopeSteps = kRope / 16;
 constexpr int kRegisterSteps = kLatentSteps - 1;  // all that the scorer has room for
 // Probabilities are scaled up by this power of two, so that small ones survive in fp16.
@@ -188,11 +188,11 @@ DEVICE void multiply_rows(float (&sums)[128], float upper, float lower) {
   for (int i = 0; i < 128; ++i) sums[i] *= i % 4 < 2 ? upper : lower;
 }
 
-DEVICE void add_tile(float (&sums)[128], const Stage& stage, int group) {
+DEVICE void add_tile(float (&sums)[128], const Stage& stage) {
   const float* rescale = factors_of(stage) + upper_row();
   if (__any_sync(kAllLanes, rescale[0] != 1 || rescale[8] != 1)) multiply_rows(sums, rescale[0], rescale[8]);
   const u64 weights = matrix_descriptor(stage.address() + kTailOffset);
-  const u64 values = matrix_descriptor(stage.address() + group * kGroupBytes, 1024, kChunkBytes);
+  const u64 values = matrix_descriptor(stage.address() + value_group() * kGroupBytes, 1024, kChunkBytes);
   pin_registers(sums);
   wgmma_fence();
 #pragma unroll
@@ -206,7 +206,7 @@ DEVICE void add_tile(float (&sums)[128], const Stage& stage, int group) {
 
 // What a row's sums are multiplied by. A partial result is fitted to fp16's range, and its scale is stored.
 DEVICE float result_factor(const float (&sums)[128], int half, const Params& p, const Segment& segment,
-                           const Stage& stage, int group) {
+                           const Stage& stage) {
   const int row = upper_row() + 8 * half;
   const float factor = factors_of({stage.count + 1})[row] * segment.value_scale(p);
   if (segment.is_whole()) return factor;
@@ -215,19 +215,19 @@ DEVICE float result_factor(const float (&sums)[128], int half, const Params& p, 
   for (int i = 2 * half; i < 128; i += 4) largest = fmaxf(largest, fmaxf(fabsf(sums[i]), fabsf(sums[i + 1])));
   const float step = max_over_lanes<1, 4>(largest) * 0x1p-14f;
   if (lane_index() % 4 == 0 && row < segment.live_rows(p)) {
-    segment.store_partial_scale(p, row, group, step * factor);
+    segment.store_partial_scale(p, row, value_group(), step * factor);
   }
   return __fdividef(1, step);
 }
 
 // Goes through the group's own part of the last stage, so that each store to global memory is a whole row.
-DEVICE void store_result(float (&sums)[128], const Params& p, const Segment& segment, const Stage& stage,
-                         int group) {
-  named_sync(kFirstValueBarrier + group, kGroupThreads);  // every warp has finished reading the values
+DEVICE void store_result(float (&sums)[128], const Params& p, const Segment& segment, const Stage& stage) {
+  named_sync(kFirstValueBarrier + value_group(),
+             kGroupThreads);  // every warp has finished reading the values
   const int warp_row = 16 * warp_in_group(), rows = min(16, segment.live_rows(p) - warp_row);
   if (rows <= 0) return;
-  const float upper = result_factor(sums, 0, p, segment, stage, group);
-  const float lower = result_factor(sums, 1, p, segment, stage, group);
+  const float upper = result_factor(sums, 0, p, segment, stage);
+  const float lower = result_factor(sums, 1, p, segment, stage);
   const bool as_fp16 = p.out_is_fp16 || !segment.is_whole();
 #pragma unroll
   for (int step = 0; step < kGroupColumns / 16; ++step) {
@@ -237,38 +237,46 @@ DEVICE void store_result(float (&sums)[128], const Params& p, const Segment& seg
       const float factor = i % 2 ? lower : upper;
       pairs[i] = pack_pair(as_fp16, sums[8 * step + 2 * i] * factor, sums[8 * step + 2 * i + 1] * factor);
     }
-    store_matrices(stage.address() + group * kGroupBytes + fragment_offset(step), pairs);
+    store_matrices(stage.address() + value_group() * kGroupBytes + fragment_offset(step), pairs);
   }
   __syncwarp();
-  const u8* staged = stage.data() + group * kGroupBytes + lane_index() / 8 * kChunkBytes;
+  const u8* staged = stage.data() + value_group() * kGroupBytes + lane_index() / 8 * kChunkBytes;
   const u64 own_row = u64(segment.result_row(p, warp_row + lane_index() % 16));
 #pragma unroll
   for (int row = 0; row < 16; ++row) {
     const uint4 unit = *reinterpret_cast<const uint4*>(staged + swizzled(warp_row + row, lane_index() % 8));
     uint4* destination = reinterpret_cast<uint4*>(__shfl_sync(kAllLanes, own_row, row));
-    if (row < rows) __stcg(destination + 32 * group + lane_index(), unit);
+    if (row < rows) __stcg(destination + 32 * value_group() + lane_index(), unit);
   }
   fence_async_proxy();  // the copy engine writes here next
 }
 
 // The first group is also the loader: it refills each stage that it has released.
-DEVICE void sum_values(const Params& p, int group) {
+DEVICE void sum_values(const Params& p) {
   Loader loader;
-  if (group == 0) {
+  if (value_group() == 0) {
     loader.start(p);
 #pragma unroll 1
     for (u32 count = 0; count < kStages; ++count) loader.fill(p, {count});
   }
-  Stage stage;
-  for_each_segment([&](const Segment& segment) {
-    float sums[128] = {};
+  // One flat loop: in a nested one, what is derived from the segment would be kept in scarce registers.
+  float sums[128] = {};
+  u32 opened = 0;
+  int left = 0;  // tiles of the open segment
 #pragma unroll 1
-    for (int left = segment.tiles; left >= 0; --left, stage.advance()) {
+  for (Stage stage;; stage.advance()) {
+    if (left == 0) {
+      left = wait_for_segment(opened++).tiles;
+      if (left == 0) return;
+#pragma unroll
+      for (float& sum : sums) sum = 0;
+      stage.wait_until_scored();  // a segment's first stage held its queries
+    } else {
       stage.wait_until_scored();
-      if (left < segment.tiles) add_tile(sums, stage, group);  // a segment's first stage held its queries
-      if (left == 0) store_result(sums, p, segment, stage, group);
-      stage.release();
-      if (group == 0) loader.fill(p, {stage.count + kStages});
+      add_tile(sums, stage);
+      if (--left == 0) store_result(sums, p, segment_at(opened - 1), stage);
     }
-  });
+    stage.release();
+    if (value_group() == 0) loader.fill(p, {stage.count + kStages});
+  }
 }

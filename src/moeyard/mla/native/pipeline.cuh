@@ -43,14 +43,16 @@ DEVICE void init_pipeline() {
   fence_barrier_init();
 }
 
+DEVICE Segment& segment_at(u32 index) { return pipeline().segments[index % kSegmentRing]; }
+
 DEVICE void announce_segment(u32 index, const Segment& segment) {
-  pipeline().segments[index % kSegmentRing] = segment;
+  segment_at(index) = segment;
   barrier_arrive(shared_address(pipeline().announced + index % kSegmentRing));
 }
 
 DEVICE const Segment& wait_for_segment(u32 index) {
   barrier_wait(shared_address(pipeline().announced + index % kSegmentRing), index / kSegmentRing & 1);
-  return pipeline().segments[index % kSegmentRing];
+  return segment_at(index);
 }
 
 template <class Body>

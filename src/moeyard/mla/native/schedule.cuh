@@ -37,35 +37,43 @@ struct Scan {
   Share share;
 };
 
-// Called by the whole block. Leaves its share in `scan`, and says whether it has one.
-DEVICE bool find_share(const Params& p, Scan& scan) {
-  const int each = ceil_div<u32>(p.batch, kThreads);
-  const int first = threadIdx.x * each, end = min(first + each, p.batch);
-  int own = 0;
-#pragma unroll 1
-  for (int request = first; request < end; ++request) own += Context(p, request).units;
+// Each thread counts the units of a run of requests.
+DEVICE Range own_requests(const Params& p) {
+  const int each = ceil_div<u32>(p.batch, kThreads), first = thread_index() * each;
+  return {first, min(each, p.batch - first)};
+}
 
+DEVICE int own_units(const Params& p) {
+  const auto [first, count] = own_requests(p);
+  int units = 0;
+#pragma unroll 1
+  for (int i = 0; i < count; ++i) units += Context(p, first + i).units;
+  return units;
+}
+
+// Called by the whole block. Leaves its share in `scan`, and says whether it has one.
+DEVICE bool find_share(const Params& p, int own, Scan& scan) {
   int through = own;
 #pragma unroll
   for (int step = 1; step < 32; step *= 2) {
     const int below = __shfl_up_sync(kAllLanes, through, step);
     if (lane_index() >= step) through += below;
   }
-  if (lane_index() == 31) scan.warp_totals[threadIdx.x / 32] = through;
+  if (lane_index() == 31) scan.warp_totals[thread_index() / 32] = through;
   __syncthreads();  // the warps' totals are written
   const int warp_total = lane_index() < kThreads / 32 ? scan.warp_totals[lane_index()] : 0;
   const u32 total = __reduce_add_sync(kAllLanes, warp_total);
-  through += __reduce_add_sync(kAllLanes, lane_index() < threadIdx.x / 32 ? warp_total : 0);
+  through += __reduce_add_sync(kAllLanes, lane_index() < thread_index() / 32 ? warp_total : 0);
 
   // With no more parts than units, none is empty, and so a request's pieces have consecutive numbers.
-  const u32 part = blockIdx.y, parts = min(gridDim.y, total);
+  const u32 part = blockIdx.y, parts = min(u32(p.parts), total);
   if (part >= parts) return false;
   const auto cut = [&](u32 index) -> int { return total / parts * index + total % parts * index / parts; };
   int unit = cut(part) - (through - own);
   if (unit >= 0 && unit < own) {
-    int request = first;
+    auto [request, count] = own_requests(p);
 #pragma unroll 1
-    for (; request + 1 < end; ++request) {
+    for (; count > 1; --count, ++request) {
       const int units = Context(p, request).units;
       if (unit < units) break;
       unit -= units;
@@ -136,7 +144,7 @@ DEVICE Segment take_segment(const Params& p, Share& share, bool announce) {
   if (announce && closes) p.pieces[share.request].y = piece;
 
   // Under the even split a block may close one request and open another, so it has two slots.
-  const int slot = opens && closes ? -1 : piece + (opens && !p.most_pieces ? int(gridDim.y) : 0);
+  const int slot = opens && closes ? -1 : piece + (opens && !p.most_pieces ? p.parts : 0);
   const int first_tile = share.unit * context.span;
   const int tiles = min(units * context.span, context.tiles - first_tile);
   const Range queries = queries_of(p, share.request);

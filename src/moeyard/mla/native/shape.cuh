@@ -69,6 +69,7 @@ struct Params {
   int max_queries;
   int pages;
   int page_size;
+  int parts;
   int most_pieces;  // of one request; 0 lets the even split decide
   int least_span;   // if not 0, a piece's tiles are this times a power of two
   float log2_scale;
@@ -83,6 +84,7 @@ struct Params {
 DEVICE int first_row() { return blockIdx.x * kRows; }
 DEVICE int warp_in_group() { return thread_index() / 32 % kGroupWarps; }
 DEVICE int thread_in_group() { return thread_index() % kGroupThreads; }
+DEVICE int value_group() { return thread_index() / kGroupThreads - 1; }  // they follow the scorer
 
 // Where the 16-byte `unit` of `row` lies in a chunk.
 DEVICE u32 swizzled(int row, int unit) { return row * 128 + ((unit ^ (row & 7)) << 4); }

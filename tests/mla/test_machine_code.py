@@ -1,0 +1,98 @@
+"""Compiles the kernels with no GPU, and reads what came out."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import triton
+
+from moeyard.mla.native.append import append_source
+from moeyard.mla.native.decode import decode_source, merge_source
+from moeyard.mla.registry import Case, find_variant
+from moeyard.mla.space import Problem, choose_config
+from moeyard.mla.splits import SplitRule
+from moeyard.runtime.compiler import compile_with_log
+from moeyard.runtime.device import H100
+
+
+def assert_compiles_cleanly(source):
+    _, log = compile_with_log(source, "sm_90")
+    assert " 0 bytes spill stores" in log and "warning" not in log and "Performance Loss" not in log, log
+
+
+@pytest.mark.parametrize(
+    ("q", "cache", "widths", "heads", "page_size"),
+    [
+        ("bf16", "bf16", (512, 64), 16, 64),
+        ("bf16", "bf16", (512, 64), 128, 64),
+        ("bf16", "bf16", (512, 64), 16, 1),
+        ("fp16", "fp16", (512, 0), 16, 64),
+        ("bf16", "bf16", (256, 32), 16, 64),
+        ("fp8", "fp8", (512, 64), 16, 64),
+        ("fp8", "fp8", (512, 64), 128, 64),
+        ("fp8", "fp8", (512, 64), 64, 16),
+        ("bf16", "fp8", (512, 64), 128, 64),
+        ("bf16", "fp8", (512, 64), 64, 1),
+        ("fp16", "fp8", (256, 64), 96, 64),
+        ("bf16", "fp8_656", (512, 64), 128, 64),
+        ("fp16", "fp8_656", (512, 64), 16, 1),
+    ],
+)
+def test_decode_neither_spills_nor_serializes_its_products(q, cache, widths, heads, page_size):
+    case = Case("sm_90", q, cache, widths, heads, queries=1)
+    problem = Problem(case, 32, page_size, 4096, SplitRule())
+    config = choose_config(problem, find_variant("native", case), H100, None)
+    assert_compiles_cleanly(decode_source(case, config, gather=not problem.has_whole_tiles))
+
+
+@pytest.mark.parametrize("ways", [1, 16])
+def test_merge_compiles(ways):
+    assert_compiles_cleanly(merge_source(512, ways))
+
+
+@pytest.mark.parametrize("cache", ["bf16", "fp8", "fp8_656"])
+def test_append_compiles(cache):
+    assert_compiles_cleanly(append_source((512, 64), cache, "bf16", "fp32"))
+
+
+COMPILE_WITH_TRITON = """
+import dataclasses, json, sys, torch
+from unittest import mock
+from moeyard.mla import dispatch
+from moeyard.runtime.device import H100
+from moeyard.runtime.triton_offline import compiling_for
+from moeyard.testing.mla_inputs import Inputs, Shape
+
+arch, shared, kind = sys.argv[1:]
+info = dataclasses.replace(H100, arch=arch, shared_memory=int(shared))
+inputs = Inputs(Shape((99,), 128, (1,), kind, kind, rope_split2=True), torch.device("cpu"))
+with compiling_for(arch) as kernels, mock.patch.multiple(
+    dispatch, device_info=lambda _: info, choose_backend=lambda *_: "triton"
+):
+    inputs.run()
+code = kernels[1].asm["amdgcn" if info.is_amd else "ptx"]
+print(json.dumps([max(kernel.metadata.shared for kernel in kernels), code]))
+"""
+HAS_TDM = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8)
+
+
+@pytest.mark.parametrize(
+    ("arch", "shared_kib", "kind", "instructions"),
+    [
+        ("sm_86", 99, "fp8", ["mma.sync"]),
+        ("gfx942", 64, "bf16", ["v_mfma"]),
+        ("gfx950", 160, "fp8", ["v_mfma"]),
+        pytest.param(
+            *("gfx1250", 320, "fp8", ["tensor_load_to_lds", "fp8_fp8"]),
+            marks=pytest.mark.skipif(not HAS_TDM, reason="needs Triton 3.8"),
+        ),
+    ],
+)
+def test_the_portable_kernels_fit_other_gpus(arch, shared_kib, kind, instructions):
+    # Triton compiles nothing in a process where it interprets.
+    command = [sys.executable, "-c", COMPILE_WITH_TRITON, arch, str(shared_kib << 10), kind]
+    shared, code = json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}))
+    assert shared <= shared_kib << 10
+    assert [each for each in instructions if each not in code] == []
