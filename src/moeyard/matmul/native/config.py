@@ -59,7 +59,7 @@ def registers(problem: Problem, config: NativeConfig) -> Registers | None:
     if route_for(problem).operand == "fp8_row":
         needed = sums + config.tokens // (4 if config.tokens > 128 else 2) + 16 + 30
     else:
-        needed = sums + config.strips * (16 + words + 4) + 28
+        needed = sums + config.strips * (24 + words) + 28
     warps = config.blocks * (4 * config.consumers + config.k_groups)
     if needed <= _REGISTERS_PER_LANE // ceil_div(warps, 4) // 8 * 8:
         return Registers(config.k_groups, 0, 0)

@@ -41,10 +41,16 @@ DEVICE void apply_scales(const Params& p, const Tile& tile, Place at, const Rows
   }
   const float* token_scales =
       p.token_scales + tile.group * p.token_scale_group_stride + tile.first_token * p.token_scale_row_stride;
+  float lane_scales[ceil_div(TOKENS, 32)];  // each lane fetches every 32nd token's, for the whole warp
+#pragma unroll
+  for (int i = 0; i < ceil_div(TOKENS, 32); ++i) {
+    const int token = min(32 * i + at.lane, tile.tokens - 1);
+    lane_scales[i] = TOKEN_SCALES ? token_scales[token * p.token_scale_row_stride] : 1.f;
+  }
 #pragma unroll
   for (int i = 0; i < TOKENS / 4; ++i) {
-    const int token = min(i / 2 * 8 + at.token_in_fragment() + i % 2, tile.tokens - 1);
-    const float token_scale = TOKEN_SCALES ? __ldg(token_scales + token * p.token_scale_row_stride) : 1.f;
+    const int holder = i / 2 % 4 * 8 + at.token_in_fragment() + i % 2;
+    const float token_scale = TOKEN_SCALES ? __shfl_sync(~0u, lane_scales[i / 8], holder) : 1.f;
 #pragma unroll
     for (int j = 0; j < STRIPS * 2; ++j) {
       float& sum = sums[j / 2][i / 2 * 4 + j % 2 * 2 + i % 2];

@@ -20,6 +20,20 @@ DEVICE void prefetch_weights(const Params& p, const Slice& slice, int lane) {
   }
 }
 
+DEVICE void prefetch_lines(const Params& p, const Slice& slice, int thread) {
+  Tile tile;
+  if (!find_tile(p, blockIdx.x / kClusterSize, tile) || tile.first_token > 0) return;
+  const int panels = min(min(slice.end, p.weight_panels) - slice.begin, p.prefetch_panels);
+  constexpr int kThreadsPerStrip = 128 / STRIPS;
+  const u8* first =
+      p.weights +
+      (weight_strip(p, tile, thread / kThreadsPerStrip) * p.weight_panels + slice.begin) * kPanelBytes;
+  for (int at = thread % kThreadsPerStrip * p.plain_prefetch; at < panels * kPanelBytes;
+       at += kThreadsPerStrip * p.plain_prefetch) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(first + at));
+  }
+}
+
 DEVICE void load_tokens(const Params& p, const Tile& tile, int panel, const Ring& ring) {
   constexpr int kShare = TOKENS / MULTICAST;  // each block fetches its share for all
   const int first = multicast_rank() * kShare;
@@ -198,7 +212,7 @@ DEVICE void init_barriers(int lane) {
   }
   if (SPLIT > 1 && lane == 0) {
     barrier_init(shared_at(kPartialsReadyAt), 1);
-    barrier_expect(shared_at(kPartialsReadyAt), owned_fragments() * kSlices * kFragmentBytes);
+    barrier_expect(shared_at(kPartialsReadyAt), owned_fragments() * STRIPS * kSlices * kFragmentBytes);
   }
   fence_barrier_init();
 }
@@ -212,7 +226,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) gemm(const
   if (p.early_trigger) let_next_kernel_start();
   if (warp == 0) init_barriers(lane);
   if (producer == 0 && lane == 0) prefetch_tensor_map(p.tokens_map);
-  if (!kGrouped && is_producer) prefetch_weights(p, Slice(p, producer), lane);
+  if (!kGrouped && is_producer && !p.plain_prefetch) prefetch_weights(p, Slice(p, producer), lane);
+  if (!kGrouped && producer < 0 && p.plain_prefetch)
+    prefetch_lines(p, Slice(p, warp / 4 / ROW_GROUPS), threadIdx.x % (128 * ROW_GROUPS));
   // No barrier is used, from here or from another block, before it exists.
   if constexpr (kClusterSize > 1) {
     cluster_sync();

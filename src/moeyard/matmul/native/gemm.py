@@ -23,7 +23,7 @@ from moeyard.runtime.tensor_map import tensor_map
 _SOURCE = Path(__file__).with_name("gemm.cuh")
 _DTYPE_CODES = {dtype: TYPE_CODES[name] for dtype, name in (HALF_FORMATS | {torch.float32: "fp32"}).items()}
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
-TUNING = {"prefetch": 16 << 20, "pad": False, "early": False, "evict": True}
+TUNING = {"prefetch": 16 << 20, "pad": False, "early": False, "evict": True, "plain": 0}
 
 
 class _Plan(NamedTuple):
@@ -139,5 +139,6 @@ def _plan(problem: Problem, config: NativeConfig, staged: bool, paired: bool, de
         "prefetch_panels": TUNING["prefetch"] // prefetch_step,
         "by_counts": problem.grouping == "counts",
         "early_trigger": TUNING["early"],
+        "plain_prefetch": TUNING["plain"],
     }
     return _Plan(kernel, block | {"grid": (clusters * config.cluster,)}, params)
