@@ -16,6 +16,7 @@ from moeyard.bench.timing import replay_us, time_us
 from moeyard.ep.api import ExpertParallel
 from moeyard.ep.batch import Dispatched
 from moeyard.ep.config import EPConfig
+from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.device import device_info
 from moeyard.testing.accuracy import worst_row_error
 from moeyard.testing.ep import error_limit, exact_output
@@ -96,7 +97,7 @@ def measure_config(
     return [
         Measurement(
             f"{leg} ({place})",
-            f"{tokens} tokens a rank{room}",
+            f"{tokens} token{'s' * (tokens != 1)} a rank{room}",
             backend,
             us,
             2 * floor if leg == ROUND else floor,
@@ -160,8 +161,12 @@ def _time_eagerly(ranks: list[ExpertParallel], batches: list[Batch], ys: list[to
 
 
 def _copy_us(size: int, copies: int, device: torch.device) -> float:
-    sources = [torch.randint(256, (size,), dtype=torch.uint8, device=device) for _ in range(copies)]
-    return time_us([functools.partial(torch.empty_like(each).copy_, each) for each in sources], device)
+    """The faster of the driver's copy and a kernel's: the driver is slow on large sizes."""
+    sources = [torch.rand(ceil_div(size, 4), device=device) for _ in range(copies)]
+    pairs = [(torch.empty_like(source), source) for source in sources]
+    by_driver = [functools.partial(target.copy_, source) for target, source in pairs]
+    by_kernel = [functools.partial(torch.neg, source, out=target) for target, source in pairs]
+    return min(time_us(by_driver, device), time_us(by_kernel, device))
 
 
 def _sample(rows: torch.Tensor) -> torch.Tensor:
