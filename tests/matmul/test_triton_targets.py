@@ -65,7 +65,8 @@ def describe(kernel):
             code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         spilled = len(re.findall(r"\bSTL\b", code))
     words = " ".join(sorted(set(re.findall(r"[\w.]+", code))))
-    return {"words": words, "spilled": int(spilled), "shared": kernel.metadata.shared}
+    pending = [int(count) for count in re.findall(r"wgmma.wait_group\S* (\d+)", kernel.asm.get("ptx", ""))]
+    return {"words": words, "pending": pending, "spilled": int(spilled), "shared": kernel.metadata.shared}
 
 
 def compile_gemm(arch, a_format, w_format, rows, wanted=None):
@@ -118,6 +119,11 @@ def test_the_default_uses_the_hardware_and_fits_it(reports, arch, case):
     assert [pattern for pattern in WANTED[arch][case] if not re.search(pattern, kernel["words"])] == []
     assert kernel["spilled"] == 0
     assert kernel["shared"] <= kernel["estimate"] <= SHARED_KB[arch] << 10
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_no_hopper_product_outlives_the_registers_that_it_reads(reports, case):
+    assert set(reports["sm_90"][case]["pending"]) == {0}
 
 
 @pytest.mark.parametrize("arch", DESCRIPTOR_STORES)

@@ -212,3 +212,14 @@ def test_long_positive_sums_by_every_method(device, a_format):
     for method in methods_of(a, q, "hopper"):
         error = worst_row_error(multiply(a, q, "hopper", method=method), exact(a) @ exact(q).T)
         assert error <= (1e-3 if method == "fp8" else 3.5e-5), method
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pipeline", ["async", "tma"])
+@pytest.mark.parametrize(("method", "a_format"), [("bf16", "bf16"), ("fp16", "fp16"), ("fp8", "fp8_row")])
+def test_programs_that_contend_for_the_tensor_cores_do_not_race(device, method, a_format, pipeline):
+    a, q = operand(a_format, 4096, 2048, device=device), operand("mxfp4", 4096, 2048, device=device)
+    traits = {"method": method, "block_m": 128, "block_n": 64, "stages": 3, "pipeline": pipeline}
+    first, *others = (multiply(a, q, "hopper", **traits) for _ in range(5))
+    assert_close(first, exact(a) @ exact(q).T, method)
+    assert all(torch.equal(first, other) for other in others)

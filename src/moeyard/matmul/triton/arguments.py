@@ -13,6 +13,7 @@ class Plan(NamedTuple):
     expert_slots: int  # the number of experts, rounded up to a power of two
     overlap: bool  # programmatic dependent launch
     ptx: bool = False  # may use PTX for what Triton would spend several instructions on
+    waits_each_step: bool = False  # for Hopper's asynchronous products
     a_format: str = ""
     w_format: str = ""
     layout: str = ""

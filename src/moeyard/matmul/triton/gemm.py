@@ -67,6 +67,7 @@ def _plans(problem: Problem, config: TritonConfig, info: DeviceInfo) -> tuple[Pl
         config.block_k,
         *shared,
         ptx=info.is_nvidia,
+        waits_each_step=info.arch == "sm_90",
         a_format=problem.a_format,
         w_format=problem.w_format,
         layout=problem.layout,

@@ -65,6 +65,7 @@ def gemm_kernel(
                     product = _multiply_in_bf16(product, pairs, scales, x, x_scales, plan)
                 else:
                     product = _multiply_folded(product, pairs, scales, tops, x, plan)
+                product = _finished(product, plan)
         product = _with_row_scales(product, a, w, tops, tile, n, plan)
         _store(loads.in_output_order(product, plan), out, out_descriptor, bias, tile, n, plan)
 
@@ -136,6 +137,17 @@ def _multiply_folded(
             weights = bytes_of(pairs, False, tl.float8e4nv, plan.ptx)
         # Hopper's fp8 accumulator is short, so it is added into a true fp32 every 128 K.
         product = tl.dot(weights, x.to(tl.float8e4nv, bitcast=True).T, product, max_num_imprecise_acc=128)
+    return product
+
+
+@triton.jit
+def _finished(product: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+    """Makes the step wait for its products, by using them in a way that Triton cannot see through.
+
+    Otherwise it leaves them running into the next step, which overwrites the registers that they read.
+    """
+    if plan.waits_each_step:
+        product = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [product], tl.float32, True, 1)
     return product
 
 

@@ -11,7 +11,7 @@ from moeyard.formats.triton_encode import encode_mx, encode_row, magnitude_bits,
 from moeyard.quant.rows import Rows
 from moeyard.runtime.arithmetic import ceil_div, next_power_of_two
 
-TILE = 4096  # elements that a program holds at a time
+MX_TILE, ROW_TILE = 8192, 2048  # elements that a program holds at a time
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
 
 
@@ -88,10 +88,11 @@ def quantize_row_kernel(
 def launch(x: torch.Tensor, rows: Rows, out: QuantizedTensor, rule: str) -> None:
     format = format_named(out.format)
     # The width of the rows picks the tile, and their number does not: a new batch size compiles nothing.
-    tile_columns = min(next_power_of_two(x.shape[-1]), TILE)
+    tile = MX_TILE if format.is_mx else ROW_TILE
+    tile_columns = min(next_power_of_two(x.shape[-1]), tile)
     if format.is_mx and rows.count == 1:
-        tile_columns = TILE
-    tile_rows = TILE // tile_columns
+        tile_columns = tile
+    tile_rows = tile // tile_columns
     programs = ceil_div(rows.count, tile_rows)
     # The outermost size is never read, and a constant keeps Triton from specializing on it.
     shape = (rows.count, rows.columns, (*rows.sizes[:-1], 1), rows.strides)
