@@ -57,8 +57,8 @@ DEVICE void widen_chunk(const Chunk& chunk, u32 scale_byte, uint4* out, int plan
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) widen(const __grid_constant__ Params p) {
+  let_next_kernel_start();  // so that the GEMM prefetches its weights meanwhile
   wait_for_previous_kernel();
-  let_next_kernel_start();
   const int chunk = blockIdx.x * THREADS + threadIdx.x, group = blockIdx.z;
   if (chunk >= p.plane_chunks) return;
   const int rows = p.used_rows ? clamp<i64>(load_index(p.used_rows, p.index_is_int64, group), 0, p.m) : p.m;
