@@ -24,6 +24,7 @@ from moeyard.testing.gemm import (
     product_error,
     random_values,
 )
+from moeyard.testing.machine_code import clobbered_wgmma_operands, disassemble
 
 
 def problem(rows, n=4096, k=7168, a_format="bf16", w_format="mxfp4", experts=1, scale_range=(127, 5)):
@@ -33,7 +34,8 @@ def problem(rows, n=4096, k=7168, a_format="bf16", w_format="mxfp4", experts=1, 
 
 
 def assert_compiles_cleanly(source):
-    _, log = compile_with_log(source, "sm_90")
+    cubin, log = compile_with_log(source, "sm_90")
+    assert not clobbered_wgmma_operands(disassemble(cubin))
     assert "0 bytes stack frame, 0 bytes spill stores" in log
     assert not re.search(r"warning|C75\d\d", log)  # C75xx: the assembler serialized the wgmma
 

@@ -11,6 +11,7 @@ from moeyard.formats.tensor import QuantizedTensor
 from moeyard.matmul import reference
 from moeyard.matmul.space import HALF_FORMATS, Config, Grouping, Operands, Output, Problem
 from moeyard.matmul.weight import PackedWeight
+from moeyard.runtime import dump
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.backends import choose_backend
 from moeyard.runtime.checks import (
@@ -28,6 +29,7 @@ Activations = torch.Tensor | QuantizedTensor
 MAX_ROWS = 1 << 24  # over all experts
 
 
+@dump.dumped()
 def gemm(
     a: Activations,
     w: PackedWeight,
@@ -50,6 +52,7 @@ def gemm(
     return out
 
 
+@dump.dumped()
 def grouped_gemm(
     a: Activations,
     w: PackedWeight,
@@ -155,6 +158,7 @@ def run(problem: Problem, operands: Operands, named: str | None, config: str | N
         reference.run(problem, operands)
     else:
         chosen = _choose_config(backend, problem, device_info(operands.w.device), config)
+        dump.note(config=str(chosen))
         _module(backend, "gemm").run(problem, operands, chosen)
 
 

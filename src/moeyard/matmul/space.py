@@ -1,9 +1,8 @@
 """A matrix product as the host sees it. Each backend's own `space` lists its configurations."""
 
-import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -70,7 +69,7 @@ class Config:
     """The base of each backend's configuration. Its text is what `config=` takes."""
 
     def __str__(self) -> str:
-        fields: dict[str, Any] = dataclasses.asdict(self)
+        fields = vars(self)
         return f"{self.backend}:" + ",".join(f"{name}={value}" for name, value in fields.items())
 
     @property

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from moeyard.runtime import settings
+from moeyard.runtime import dump, settings
 from moeyard.runtime.device import device_info
 
 
@@ -36,7 +36,14 @@ def choose_backend(
     `why_unsupported(backend)` gives the op's own objection to this call. It is asked only about
     available backends other than torch, which supports everything.
     """
+    backend = _choose(op, named, device, why_unsupported)
+    dump.note(backend=backend)
+    return backend
 
+
+def _choose(
+    op: str, named: str | None, device: torch.device, why_unsupported: Callable[[str], str | None]
+) -> str:
     def objection(backend: str) -> str | None:
         return None if backend == "torch" else why_unavailable(backend, device) or why_unsupported(backend)
 
@@ -61,7 +68,7 @@ def choose_backend(
 
 @functools.cache
 def _warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=4)
+    warnings.warn(message, RuntimeWarning, stacklevel=5)
 
 
 @functools.cache

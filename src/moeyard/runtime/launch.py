@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from moeyard.runtime import dump
 from moeyard.runtime.compiler import compile_kernel
 from moeyard.runtime.device import device_info
 from moeyard.runtime.driver import checked, cu, in_context
@@ -23,7 +24,7 @@ class Kernel:
 
     def __init__(self, source: KernelSource, device: torch.device) -> None:
         info = device_info(device)
-        self._device = device
+        self._source, self._device = source, device
         self._layout = param_layout(source)
         cubin = compile_kernel(source, info.arch)
         module = self._call(cu.cuModuleLoadData, cubin)
@@ -56,6 +57,8 @@ class Kernel:
         (programmatic dependent launch). It must then call `wait_for_previous_kernel()` before it
         touches global memory.
         """
+        geometry = {"grid": grid, "threads": threads, "shared_bytes": shared_bytes, "cluster": cluster}
+        dump.note_launch(self._source.entry, params, constants=self._source.constants, **geometry)
         stream = torch._C._cuda_getCurrentRawStream(self._device.index)
         config = _launch_config(
             grid, threads, shared_bytes, cluster, overlap and overlap_is_allowed.get(), stream
