@@ -66,7 +66,7 @@ def registers(problem: Problem, config: NativeConfig) -> Registers | None:
     # Registers move between whole warpgroups, within what the block was launched with.
     groups = config.consumers + 1
     pool = _REGISTERS_PER_LANE // (groups * config.blocks) // 8 * 8 * groups
-    for producer in (40, 32, 24):
+    for producer in (40, 32, 24) if config.tile_strips < 4 else (40,):
         consumer = min(240, (pool - producer) // config.consumers // 8 * 8)
         if needed <= consumer:
             return Registers(4, consumer, producer)

@@ -31,13 +31,14 @@ class Constants(NamedTuple):
     cluster: float  # for each block in it
     start: float
     unoverlapped: float  # the share of the memory time that is added when the next kernel cannot start
+    doubled_up: float  # the share of the work that is added when two blocks may land on one SM
     memory_bytes_per_us: float
     sharpness: float  # of the maximum over the limits
 
 
 CONSTANTS = {
-    16: Constants(4, 180, 0, 200, 28, 0.6, 1500, 500, 12, 4, 12, 60, 2500, 0.3, 3.1e6, 4),
-    8: Constants(2, 150, 0.5, 300, 28, 0.6, 1500, 500, 12, 4, 12, 60, 2500, 0.3, 3.1e6, 4),
+    16: Constants(4, 180, 0, 200, 28, 0.6, 1500, 500, 12, 4, 12, 60, 2500, 0.3, 0.3, 3.1e6, 4),
+    8: Constants(2, 150, 0.5, 300, 28, 0.6, 1500, 500, 12, 4, 12, 60, 2500, 0.3, 0.3, 3.1e6, 4),
 }
 
 
@@ -69,6 +70,9 @@ def estimated_us(problem: Problem, config: NativeConfig, info: DeviceInfo) -> fl
     store = c.staged_store if config.epilogue == "tma" else c.direct_store
     store += c.send_partials * config.k_groups * (config.slices > 1)
     on_chip = tiles * (main_loop + (c.tile + store * config.tokens * config.tile_strips) / together)
+
+    if config.blocks > together:
+        on_chip *= 1 + c.doubled_up
 
     matrices = busy_experts * ceil_div(problem.n, 64) * shape.token_panels(problem) * weight_bytes
     memory = matrices / c.memory_bytes_per_us * _CLOCKS_PER_US

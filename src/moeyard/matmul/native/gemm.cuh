@@ -226,15 +226,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) gemm(const
   if (p.early_trigger) let_next_kernel_start();
   if (warp == 0) init_barriers(lane);
   if (producer == 0 && lane == 0) prefetch_tensor_map(p.tokens_map);
+  // No barrier is used, from here or from another block, before it exists. The fence that follows
+  // their set-up is all the ordering needed; a releasing arrival would also flush the SM's writes.
+  if constexpr (kClusterSize > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
   if (!kGrouped && is_producer && !p.plain_prefetch) prefetch_weights(p, Slice(p, producer), lane);
   if (!kGrouped && producer < 0 && p.plain_prefetch)
     prefetch_lines(p, Slice(p, warp / 4 / ROW_GROUPS), threadIdx.x % (128 * ROW_GROUPS));
-  // No barrier is used, from here or from another block, before it exists.
-  if constexpr (kClusterSize > 1) {
-    cluster_sync();
-  } else {
-    __syncthreads();
-  }
+  if constexpr (kClusterSize > 1) cluster_wait();
+  __syncthreads();
 
   wait_for_previous_kernel();
   if (!p.early_trigger) let_next_kernel_start();
