@@ -8,11 +8,9 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
 
 import pytest
 import torch
-import triton
 
 import moeyard as my
 from moeyard.formats.encode import empty_quantized
@@ -25,6 +23,7 @@ from moeyard.quant.rows import rows_of
 from moeyard.quant.triton import streaming
 from moeyard.runtime.device import DeviceInfo
 from moeyard.runtime.triton_offline import compiling_for
+from moeyard.testing.machine_code import clobbered_wgmma_operands, disassemble
 
 SHARED_KB = {
     "sm_80": 163,
@@ -58,15 +57,11 @@ def describe(kernel):
         code = kernel.asm["amdgcn"]
         spilled = re.search(r"\.vgpr_spill_count:\s+(\d+)", code)[1]
     else:
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(kernel.asm["cubin"])
-            file.flush()
-            command = [triton.knobs.nvidia.nvdisasm.path, "-c", file.name]
-            code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        code = disassemble(kernel.asm["cubin"])
         spilled = len(re.findall(r"\bSTL\b", code))
     words = " ".join(sorted(set(re.findall(r"[\w.]+", code))))
-    pending = [int(count) for count in re.findall(r"wgmma.wait_group\S* (\d+)", kernel.asm.get("ptx", ""))]
-    return {"words": words, "pending": pending, "spilled": int(spilled), "shared": kernel.metadata.shared}
+    clobbered = clobbered_wgmma_operands(code) if "GMMA" in code else []
+    return {"words": words, "clobbered": clobbered, "spilled": int(spilled), "shared": kernel.metadata.shared}
 
 
 def compile_gemm(arch, a_format, w_format, rows, wanted=None):
@@ -123,7 +118,7 @@ def test_the_default_uses_the_hardware_and_fits_it(reports, arch, case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_no_hopper_product_outlives_the_registers_that_it_reads(reports, case):
-    assert set(reports["sm_90"][case]["pending"]) == {0}
+    assert reports["sm_90"][case]["clobbered"] == []
 
 
 @pytest.mark.parametrize("arch", DESCRIPTOR_STORES)

@@ -10,7 +10,7 @@ from moeyard.formats.tensor import QuantizedTensor
 from moeyard.quant.rows import MOST_AXES, MOST_ROWS, PIECE, rows_of
 from moeyard.runtime.backends import choose_backend
 from moeyard.runtime.checks import FLOAT_DTYPES, check_choice, check_tensor, with_aligned_rows
-from moeyard.runtime.dump import dumped, note
+from moeyard.runtime.dump import dumped
 
 
 @dumped()
@@ -34,7 +34,6 @@ def quantize(
     if target.is_mx and x.shape[-1] % MX_BLOCK:
         raise ValueError(f"x has shape {list(x.shape)}; {format} needs rows of a multiple of {MX_BLOCK}")
     backend = choose_backend("quantize", backend, x.device, lambda name: _why_unsupported(name, x))
-    note(backend=backend)
     if backend == "torch" or x.numel() == 0:
         return encode(x, format, rule)
 
