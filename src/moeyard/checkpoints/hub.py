@@ -36,7 +36,7 @@ def _download(model: str, revision: str | None, wanted: list[str], ignored: list
         from huggingface_hub.utils import tqdm
     except ImportError:
         raise RuntimeError(
-            f"{model} is not a folder, and downloads need: pip install 'moeyard[transformers]'"
+            f"{model} is not a folder, and downloads need: pip install transformers"
         ) from None
 
     class DelayedBar(tqdm):

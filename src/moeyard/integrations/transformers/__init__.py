@@ -3,7 +3,7 @@
 import importlib.util
 
 if importlib.util.find_spec("transformers") is None:
-    raise ModuleNotFoundError("transformers is not installed; run: pip install 'moeyard[transformers]'")
+    raise ModuleNotFoundError("transformers is not installed; run: pip install transformers")
 
 from moeyard.integrations.transformers.loading import load
 from moeyard.integrations.transformers.patching import patch
