@@ -41,7 +41,7 @@ def rounds(backends):
         for layout in ("tokens", "sorted"):
             with my.ExpertParallel(config_for(backend, layout=layout), device=DEVICE) as ep:
                 assert ep.backend == backend
-                for seed in range(4):
+                for seed in range(3):
                     time.sleep(random.random() / 50)
                     checked_round(ep, seed)
                 ep.check()

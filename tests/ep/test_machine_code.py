@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 import pytest
-import triton
 
 import moeyard as my
 from moeyard.ep.config import Problem
@@ -16,6 +15,7 @@ from moeyard.ep.native import legs
 from moeyard.runtime.compiler import compile_with_log
 from moeyard.runtime.source import INCLUDE_DIR
 from moeyard.testing.ep import CASES
+from moeyard.testing.machine_code import disassemble
 
 CLANG = "clang++-22"
 DEEPSEEK = {"hidden": 7168, "num_experts": 256, "top_k": 8, "max_tokens": 4096}
@@ -43,12 +43,8 @@ def test_hopper_builds_have_no_spills(entry, case):
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
 @pytest.mark.parametrize("entry", ["dispatch", "combine"])
-def test_nvidia_code(tmp_path, entry, arch):
-    cubin = tmp_path / "kernel.cubin"
-    cubin.write_bytes(compile_with_log(source_of(entry, 0), arch)[0])
-    code = subprocess.run(
-        [triton.knobs.nvidia.cuobjdump.path, "-sass", cubin], capture_output=True, text=True, check=True
-    ).stdout
+def test_nvidia_code(entry, arch):
+    code = disassemble(compile_with_log(source_of(entry, 0), arch)[0])
     assert re.search(r"(?s)MEMBAR\.\w+\.SYS.*STG\.E\.64\.STRONG\.SYS", code)
     assert re.search(r"(?s)LDG\.E\.64\.STRONG\.SYS.*CCTL\.IVALL", code)
     assert ("UBLKCP" in code) == (arch != "sm_80")

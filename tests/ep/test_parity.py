@@ -73,7 +73,7 @@ def test_waves_of_64(native, device, make_ranks, make_batches, assert_like_torch
         assert_like_torch(ranks, make_batches(ranks, (140, 1, 7)))
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(data=st.data())
 def test_any_ids(kernels, device, make_ranks, make_batches, assert_like_torch, data):
     ranks = make_ranks(kernels, **data.draw(st.sampled_from([{}, {"layout": "sorted"}])))

@@ -22,6 +22,12 @@ _CPU_BLOCKS = 3
 _IDS_PADDED_BY_A_BLOCK = 16384
 _DISAGREEMENT = 1 << 32
 
+# The kernels' arguments when they have nothing to do.
+_SHARED = ("own_ids", "own_weights", "tokens", "sends", "receives")
+_X = ("x", "x_stride", "x_scales", "x_scales_stride", "quantizes", "kind", "data_bytes", "scale_bytes")
+_IDLE_DISPATCH = dict.fromkeys((*_SHARED, *_X, "ids", "ids_are_int64", "weights"), 0)
+_IDLE_COMBINE = dict.fromkeys((*_SHARED, "y", "y_stride", "out", "out_weights", "returns_weights"), 0)
+
 
 class _Slot:
     """One rank's part of the arena for one batch in flight, as tensors."""
@@ -154,11 +160,8 @@ class ArenaEngine:
     def _left_to_stage(self, slot: _Slot, y: torch.Tensor) -> torch.Tensor | None:
         """The rows that the kernel must still move, as a matrix."""
         if self._config.combine_mode == "gather":
-            if (
-                y.data_ptr() == slot.returned.data_ptr()
-                and y.is_contiguous()
-                and not self._config.combine_wire
-            ):
+            is_the_buffer = y.data_ptr() == slot.returned.data_ptr() and y.is_contiguous()
+            if is_the_buffer and y.dtype == slot.returned.dtype:
                 return None
             if not self._legs.combine.stages:
                 slot.returned.copy_(saturating_cast(y.detach(), slot.returned.dtype))
@@ -191,34 +194,8 @@ class ArenaEngine:
             for threads in {geometry.threads for geometry in leg.geometry.values()}:
                 self._launchers[leg.name, threads] = leg.load(constants, threads, self._device)
                 self._launch(leg, self._slots[0], arguments, Geometry(1, threads), 1)
-        if self._config.combine_mode == "scatter":
+        if self._config.combine_mode == "scatter":  # scatter_targets uses a kernel of torch's
             self._slots[0].home_addresses[self._slots[0].homes.fill_(-1)]
-
-
-_IDLE_DISPATCH = dict.fromkeys(
-    (
-        *(
-            "x",
-            "x_scales",
-            "ids",
-            "weights",
-            "own_ids",
-            "own_weights",
-            "x_stride",
-            "x_scales_stride",
-            "tokens",
-        ),
-        *("data_bytes", "scale_bytes", "kind", "ids_are_int64", "quantizes", "sends", "receives"),
-    ),
-    0,
-)
-_IDLE_COMBINE = dict.fromkeys(
-    (
-        *("y", "own_ids", "own_weights", "out", "out_weights", "y_stride", "tokens"),
-        *("returns_weights", "sends", "receives"),
-    ),
-    0,
-)
 
 
 def _most_blocks(problem: Problem, device: torch.device, sharers: int) -> int:

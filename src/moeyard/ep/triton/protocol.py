@@ -1,4 +1,4 @@
-"""How ranks signal and wait: the protocol of native/protocol.cuh, word for word on the arena.
+"""How ranks signal and wait: the protocol of native/protocol.cuh, on the same arena.
 
 Addresses travel as int64, so that one compiled kernel serves every call. `C` holds the constants.
 """
