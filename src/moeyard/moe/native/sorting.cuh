@@ -2,7 +2,7 @@
 //
 // Each block owns a run of tokens. It counts every id itself, which is cheap beside moving rows, and
 // spares the blocks from waiting on each other. It then reads each of its tokens once, and writes it
-// to the row of each of its experts.
+// to the row of each of its experts. With few tokens, the blocks along y share those writes.
 //
 // Macros: VECTORS (of a row, for each thread), QUANTIZE (to "fp8_row"), TYPE (what is quantized),
 // MAX_EXPERTS.
@@ -54,6 +54,7 @@ struct Token {
 // One warp turns the counts of earlier pairs, in `next_row`, into this block's first row for each expert.
 DEVICE void scan_counts(const SortParams& p, int* next_row, const int* other_pairs) {
   const int lane = threadIdx.x;
+  const bool writes_offsets = blockIdx.x == 0 && blockIdx.y == 0;
   int rows = 0;
   for (int expert = lane; expert - lane < p.experts; expert += 32) {
     const int own = expert < p.experts ? next_row[expert] + other_pairs[expert] : 0;
@@ -66,11 +67,11 @@ DEVICE void scan_counts(const SortParams& p, int* next_row, const int* other_pai
     end += rows;
     if (expert < p.experts) {
       next_row[expert] += end - own;
-      if (blockIdx.x == 0) p.offsets[expert] = end - own;
+      if (writes_offsets) p.offsets[expert] = end - own;
     }
     rows = __shfl_sync(kWholeWarp, end, 31);
   }
-  if (blockIdx.x == 0 && lane == 0) p.offsets[p.experts] = rows;
+  if (writes_offsets && lane == 0) p.offsets[p.experts] = rows;
   __syncwarp();  // any lane may claim from any expert next
 }
 
@@ -95,7 +96,7 @@ DEVICE void write_rows(const SortParams& p, const Token& part, int token, const 
     for (int held = 0; held < VECTORS; ++held)
       codes[held] = encoder.encode(part.vectors[held].widened(TYPE).values);
   }
-  for (int slot = 0; slot < p.top_k; ++slot) {
+  for (int slot = blockIdx.y; slot < p.top_k; slot += gridDim.y) {
     const i64 row = rows[slot];
     if (row < 0) continue;
 #pragma unroll
@@ -112,7 +113,7 @@ DEVICE void write_rows(const SortParams& p, const Token& part, int token, const 
   }
   for (int byte = threadIdx.x; byte < p.scale_bytes; byte += blockDim.x) {
     const u8 value = p.x_scales[static_cast<i64>(token) * p.scale_bytes + byte];
-    for (int slot = 0; slot < p.top_k; ++slot) {
+    for (int slot = blockIdx.y; slot < p.top_k; slot += gridDim.y) {
       const i64 row = rows[slot];
       if (row >= 0) static_cast<u8*>(p.row_scales)[row * p.scale_bytes + byte] = value;
     }
@@ -164,7 +165,7 @@ extern "C" __global__ void __launch_bounds__(512) moe_sort(const __grid_constant
     const int turn = token % 2;
     if (threadIdx.x < 32) {
       const int row = rows[turn][threadIdx.x] = claim_row(part.expert, next_row);
-      if (threadIdx.x < p.top_k) p.positions[token * p.top_k + threadIdx.x] = row;
+      if (threadIdx.x < p.top_k && blockIdx.y == 0) p.positions[token * p.top_k + threadIdx.x] = row;
     }
     if constexpr (QUANTIZE) share_largest(part.vectors, TYPE, largest_by_warp[turn]);
     __syncthreads();  // shares the token's rows and its largest magnitudes

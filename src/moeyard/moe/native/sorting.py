@@ -53,5 +53,6 @@ def sort_by_expert(
         "count_is_int64": is_int64(count),
     }
     kernel = load_kernel(source(vectors, quantize, float_type(data) if quantize else 0), data.device)
-    blocks = min(tokens, BLOCKS_PER_SM * device_info(data.device).sm_count)
-    kernel.launch(params, grid=(blocks,), threads=max(threads, LEAST_THREADS), overlap=True)
+    sms = device_info(data.device).sm_count
+    grid = (min(tokens, BLOCKS_PER_SM * sms), min(top_k, max(sms // tokens, 1)))
+    kernel.launch(params, grid=grid, threads=max(threads, LEAST_THREADS), overlap=True)
