@@ -35,7 +35,9 @@ TILES = (
     TileShape(64, 64, 128, 4),
     TileShape(64, 128, 128, 8),
     TileShape(128, 64, 128, 4),
+    TileShape(128, 128, 128, 4),
     TileShape(128, 128, 128, 8),
+    TileShape(128, 256, 128, 8),
     TileShape(256, 128, 128, 8),
 )
 _DESCRIPTOR_EPILOGUES = {"tma": "tma", "tdm": "tdm", "tdm_deep": "tdm"}  # by pipeline
@@ -69,7 +71,7 @@ def why_unsupported(problem: Problem, info: DeviceInfo) -> str | None:
 
 
 def candidates(problem: Problem, info: DeviceInfo) -> list[TritonConfig]:
-    """Every legal configuration. Each has the deepest pipeline of its kind that fits in shared memory."""
+    """Every legal configuration. The depth of each pipeline follows from shared memory."""
     found = []
     pipelines = hardware_of(info.arch).pipelines
     for method, tile, pipeline in itertools.product(methods(problem, info), TILES, pipelines):
@@ -93,12 +95,15 @@ def choose(problem: Problem, info: DeviceInfo) -> TritonConfig:
     room = info.sm_count * (4 if tile.block_m <= 32 else 1)
     tiles = _tile_count(problem, tile.block_m, tile.block_n)
     split_k = max(each for each in _splits(problem, tile, info) if each == 1 or each * tiles <= room)
-    is_large = tile.block_m == tile.block_n == 128 and split_k == 1
+    # On Hopper, the buffer of a descriptor store costs more than the store saves.
+    is_large = tile.block_m == tile.block_n == 128 and split_k == 1 and info.arch != "sm_90"
     epilogue = _DESCRIPTOR_EPILOGUES.get(pipeline, "direct") if is_large else "direct"
     config = TritonConfig(method, *tile, 0, split_k, pipeline, epilogue)
-    return _deepest(problem, info, config) or replace(
-        config, stages=1, pipeline="pointers", epilogue="direct"
-    )
+    if fitting := _deepest(problem, info, config):
+        return fitting
+    # Short of shared memory: the largest tile that can still prefetch.
+    others = [each for each in candidates(problem, info) if each.method == method and each.split_k == 1]
+    return max(others, key=lambda each: (each.stages > 1, min(each.block_m, tile.block_m) * each.block_n))
 
 
 def methods(problem: Problem, info: DeviceInfo) -> list[str]:
@@ -133,10 +138,19 @@ def _default_tile(problem: Problem, info: DeviceInfo, method: str) -> TileShape:
     # Without Hopper's shared memory and asynchronous tensor cores, taller tiles spill or do not fit.
     tallest = 128 if info.arch in ("sm_90", "sm_100") or method == "scaled" else 64
     block_m = min(max(next_power_of_two(problem.expected_rows), 16), tallest)
-    is_wide = method == "scaled" or (block_m >= 64 and _tile_count(problem, block_m, 128) >= info.sm_count)
-    if info.arch == "sm_100" or is_wide:  # sm_100's own matrix instructions start at 128 rows
-        return TileShape(block_m, 128, 128, 8 if block_m >= 64 else 4)
-    return TileShape(block_m, 64, 128, 4)
+    if method == "scaled" or info.arch == "sm_100":  # whose matrix instructions start at 128 rows
+        block_n = 128
+    elif block_m < 64 or (method == "fp8" and problem.w_format == "mxfp4"):
+        block_n = 64
+    else:
+        # Each column of tiles widens quantized activations anew, so fewer columns pay.
+        widens = method == "bf16" and problem.a_format not in HALF_FORMATS.values()
+        has_registers = problem.grouping == "dense" and problem.w_format == "mxfp4"
+        widths = (256, 128) if widens and has_registers and block_m == 128 else (128,)
+        block_n = next((each for each in widths if _tile_count(problem, block_m, each) >= info.sm_count), 64)
+    # With 4 warps, two programs on plain 16-bit activations can share the registers of a Hopper SM.
+    can_pair = info.arch == "sm_90" and block_m == 128 and method == problem.a_format
+    return TileShape(block_m, block_n, 128, 4 if block_m < 64 or block_n == 64 or can_pair else 8)
 
 
 def _tile_count(problem: Problem, block_m: int, block_n: int) -> int:
@@ -153,8 +167,12 @@ def _splits(problem: Problem, tile: TileShape, info: DeviceInfo) -> list[int]:
 
 
 def _deepest(problem: Problem, info: DeviceInfo, config: TritonConfig) -> TritonConfig | None:
-    for stages in _STAGES[config.pipeline]:
+    """Given the work, it leaves room for a second program, which decodes while the first multiplies."""
+    can_pair = config.warps == 4 and config.method == problem.a_format
+    pairs = can_pair and _tile_count(problem, config.block_m, config.block_n) > info.sm_count
+    limits = (info.shared_memory // 2, info.shared_memory) if pairs else (info.shared_memory,)
+    for limit, stages in itertools.product(limits, _STAGES[config.pipeline]):
         config = replace(config, stages=stages)
-        if shared_bytes(problem, config) <= info.shared_memory:
+        if shared_bytes(problem, config) <= limit:
             return config
     return None
