@@ -15,11 +15,13 @@ from moeyard.mla.space import Problem, choose_config
 from moeyard.mla.splits import SplitRule
 from moeyard.runtime.compiler import compile_with_log
 from moeyard.runtime.device import H100
+from moeyard.testing.machine_code import clobbered_wgmma_operands, disassemble
 
 
 def assert_compiles_cleanly(source):
-    _, log = compile_with_log(source, "sm_90")
+    cubin, log = compile_with_log(source, "sm_90")
     assert " 0 bytes spill stores" in log and "warning" not in log and "Performance Loss" not in log, log
+    return disassemble(cubin)
 
 
 @pytest.mark.parametrize(
@@ -34,7 +36,7 @@ def assert_compiles_cleanly(source):
         ("fp8", "fp8", (512, 64), 128, 64),
         ("fp8", "fp8", (512, 64), 64, 16),
         ("bf16", "fp8", (512, 64), 128, 64),
-        ("bf16", "fp8", (512, 64), 64, 1),
+        ("bf16", "fp8", (512, 64), 128, 1),
         ("fp16", "fp8", (256, 64), 96, 64),
         ("bf16", "fp8_656", (512, 64), 128, 64),
         ("fp16", "fp8_656", (512, 64), 16, 1),
@@ -42,12 +44,16 @@ def assert_compiles_cleanly(source):
 )
 def test_decode_neither_spills_nor_serializes_its_products(q, cache, widths, heads, page_size):
     case = Case("sm_90", q, cache, widths, heads, queries=1)
-    problem = Problem(case, 32, page_size, 4096, SplitRule())
+    problem = Problem(case, 128, page_size, 4096, SplitRule())
     config = choose_config(problem, find_variant("native", case), H100, None)
-    assert_compiles_cleanly(decode_source(case, config, gather=not problem.has_whole_tiles))
+    sass = assert_compiles_cleanly(
+        decode_source(case, config, page_size, not problem.has_whole_tiles, even_split=True)
+    )
+    assert "HGMMA" in sass and ("UTMALDG" if problem.has_whole_tiles else "LDGSTS") in sass
+    assert not clobbered_wgmma_operands(sass)
 
 
-@pytest.mark.parametrize("ways", [1, 16])
+@pytest.mark.parametrize("ways", [1, 4, 32])
 def test_merge_compiles(ways):
     assert_compiles_cleanly(merge_source(512, ways))
 

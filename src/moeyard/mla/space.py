@@ -6,9 +6,9 @@ import itertools
 import warnings
 from dataclasses import dataclass
 
-from moeyard.mla.registry import Case, Variant
+from moeyard.mla.registry import HALF, Case, Variant
 from moeyard.mla.splits import TILE, SplitRule
-from moeyard.runtime.arithmetic import ceil_div, next_power_of_two, round_up
+from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.device import DeviceInfo
 
 _VALUE_BYTES = {"bf16": 2, "fp16": 2, "fp8": 1, "fp32": 4}
@@ -28,6 +28,10 @@ class Problem:
     def rows(self) -> int:
         """Query rows of one request."""
         return self.case.heads * self.case.queries
+
+    @property
+    def tiles(self) -> int:
+        return self.batch * ceil_div(self.context, TILE)
 
     @property
     def has_whole_tiles(self) -> bool:
@@ -53,6 +57,7 @@ class Config:
     parts: int  # into which the line of all keys is cut
     stages: int
     cluster: int = 1  # blocks that share each load
+    prefetch: int = 0  # tiles sent to L2 before the kernel ahead has ended
     step: int = TILE  # tokens in one product
     warps: int = 0  # for Triton
 
@@ -83,7 +88,7 @@ def choose_config(problem: Problem, variant: Variant, info: DeviceInfo, named: s
 def hopper_shared_bytes(case: Case, rows: int, stages: int) -> int:
     """An upper bound, which the kernel checks as it compiles."""
     latent = case.widths[0]
-    if case.cache in ("bf16", "fp16"):
+    if case.cache in HALF:
         return (stages * (latent // 64 + 1) + 1) * _CHUNK_BYTES + 3072
     scaled = case.cache == "fp8_656"
     stage = (latent // 128 + 1) * _CHUNK_BYTES + 1024 * scaled
@@ -101,33 +106,58 @@ def _part_counts(problem: Problem, most: int) -> list[int]:
 
 
 def _native(problem: Problem, variant: Variant, info: DeviceInfo) -> list[Config]:
-    case = problem.case
-    sizes = {"fp8": [64, 48, 32, 16], "fp8_656": [32, 16]}.get(case.cache, [64])
-    even = round_up(ceil_div(problem.rows, ceil_div(problem.rows, sizes[0])), 16)
+    case, is_half = problem.case, problem.case.cache in HALF
     configs = []
-    for rows in sorted(sizes, key=lambda size: (size < even, abs(size - even))):
+    for rows in [64] if is_half else _fp8_row_counts(problem, info):
         row_tiles = ceil_div(problem.rows, rows)
         depths = [
-            n for n in range(_MOST_STAGES, 2, -1) if hopper_shared_bytes(case, rows, n) <= info.shared_memory
+            n for n in range(3, _MOST_STAGES + 1) if hopper_shared_bytes(case, rows, n) <= info.shared_memory
         ]
-        clusters = [2, 1] if problem.has_whole_tiles and row_tiles % 2 == 0 else [1]
+        if rows > 32 or case.widths[0] < 512 or case.q != case.cache or not problem.has_whole_tiles:
+            depths.reverse()  # otherwise three keep memory busy, and more measured slower
+        clusters = [1]
+        if problem.has_whole_tiles and row_tiles % 2 == 0:
+            clusters = [1, 2] if is_half and (row_tiles > 2 or problem.tiles < 8 * info.sm_count) else [2, 1]
         counts = _part_counts(problem, info.sm_count // row_tiles)
-        for stages, cluster, parts in itertools.product(depths, clusters, counts):
-            configs.append(Config(variant.name, rows, parts, stages, cluster))
+        if is_half:
+            # A part should read several times what its piece writes.
+            counts.insert(0, max(min(counts[0], problem.tiles * 16 // min(max(problem.rows, 16), rows)), 1))
+        prefetches = [0]
+        if problem.has_whole_tiles:
+            prefetches = [2, 0] if rows == 16 and case.q == case.cache == "fp8" else [0, 2]
+        for stages, cluster, prefetch, parts in itertools.product(depths, clusters, prefetches, counts):
+            configs.append(Config(variant.name, rows, parts, stages, cluster, prefetch))
     return configs
+
+
+def _fp8_row_counts(problem: Problem, info: DeviceInfo) -> list[int]:
+    """First the fewest rows that give the fewest row tiles, among those that leave a part enough to read."""
+    # Scales take registers, and so does gathering beside a scorer that widens the keys.
+    most = (
+        32
+        if problem.case.cache == "fp8_656"
+        else 64
+        if problem.has_whole_tiles or problem.case.q == "fp8"
+        else 48
+    )
+
+    def cost(rows: int) -> tuple[bool, int, int]:
+        row_tiles = ceil_div(problem.rows, rows)
+        return rows > 16 and 8 * problem.tiles * row_tiles < (rows - 8) * info.sm_count, row_tiles, rows
+
+    return sorted(range(16, most + 1, 16), key=cost)
 
 
 def _portable(problem: Problem, variant: Variant, info: DeviceInfo) -> list[Config]:
-    roomy = info.shared_memory >= 200 * 1024
+    cache = problem.case.cache
+    roomy = info.shared_memory >= 200 * 1024 and cache != "fp8_656"
     # The tile orders the sums, so with fixed splits it must not follow other requests' query counts.
     wanted = problem.case.heads if problem.rule.most_pieces else problem.rows
-    widest = min(max(next_power_of_two(wanted), 16), 64 if roomy and problem.case.cache != "fp8_656" else 16)
-    configs = []
-    for rows in (size for size in (64, 32, 16) if size <= widest):
-        # Small blocks leave room for a second on each SM, which hides the first one's waits.
-        blocks = info.sm_count * (2 if rows < 64 else 1)
-        step = 64 if rows == 64 or not info.is_gpu else 32
-        for parts in _part_counts(problem, blocks // ceil_div(problem.rows, rows)):
-            stages = 2 if info.shared_memory >= 96 * 1024 else 1
-            configs.append(Config(variant.name, rows, parts, stages, step=step, warps=8 if rows == 64 else 4))
-    return configs
+    step, stages = (64, 3) if roomy else (32, 2 if info.shared_memory >= 96 * 1024 else 1)
+    # Where two blocks fit on an SM, each hides the other's waits.
+    blocks = info.sm_count * (1 if roomy and cache in HALF else 2)
+    return [
+        Config(variant.name, rows, parts, stages, step=step, warps=4)
+        for rows in ((32, 16) if roomy and wanted > 16 else (16,))
+        for parts in _part_counts(problem, blocks // ceil_div(problem.rows, rows))
+    ]

@@ -9,46 +9,49 @@
 #include "fp8_values.cuh"
 #endif
 
+// The smallest kernel needs no more than 96 registers a thread. Bounds for a fifth warpgroup hold it to
+// that, which leaves room on each SM for the merge, so that neither waits for the other's blocks to leave.
+constexpr bool kLight = kCache == kFp8 && kQuery == kFp8 && kRows == 16 && !kGather;
 constexpr int kRegistersAtLaunch = 65536 / kThreads / 8 * 8;
 constexpr int kLoaderRegisters = 512 - kScorerRegisters - 2 * kValueRegisters;
 
 template <int kRegisters>
 DEVICE void set_registers() {
-  if constexpr (!LIGHT && kRegisters > kRegistersAtLaunch) raise_registers<kRegisters>();
-  if constexpr (!LIGHT && kRegisters < kRegistersAtLaunch) lower_registers<kRegisters>();
+  if constexpr (!kLight && kRegisters > kRegistersAtLaunch) raise_registers<kRegisters>();
+  if constexpr (!kLight && kRegisters < kRegistersAtLaunch) lower_registers<kRegisters>();
 }
 
 DEVICE void prefetch_first_tiles(const Params& p) {
   Share share = pipeline().scan.share;
   const Segment segment = take_segment(p, share, false);
 #pragma unroll 1
-  for (int ahead = warp_index() / kGroupWarps; ahead < min(EARLY, segment.tiles);
+  for (int ahead = warp_index() / kGroupWarps; ahead < min(kPrefetch, segment.tiles);
        ahead += kThreads / kGroupThreads) {
     prefetch_tile(p, place_of_keys(p, segment, segment.first_tile + ahead));
   }
 }
 
-// Plans while the kernel ahead is still running. That kernel may yet write the lengths, so the plan is a
-// guess: it starts the first tiles on their way to L2, and is kept only if the lengths stay the same.
+// With kPrefetch, plans while the kernel ahead is still running. That kernel may yet write the lengths, so
+// the plan is a guess: it starts the first tiles on their way to L2, and is kept only if the lengths stay the
+// same.
 DEVICE bool plan_and_wait(const Params& p) {
   int guess = 0;
   bool has_share = false;
-  if constexpr (EARLY >= 0) {
+  if constexpr (kPrefetch > 0) {
     guess = own_units(p);
     has_share = find_share(p, guess, pipeline().scan);
     if (!kGather && has_share) prefetch_first_tiles(p);
   }
   wait_for_previous_kernel();
   let_next_kernel_start();
-  if constexpr (EARLY >= 0)
-    asm volatile("fence.acquire.gpu;" ::: "memory");  // drops what L1 holds of the guess
+  if constexpr (kPrefetch > 0) asm volatile("fence.acquire.gpu;" ::: "memory");  // drops the guess from L1
   const int own = own_units(p);
-  if (EARLY < 0 || __syncthreads_or(own != guess || p.batch > kThreads))
-    has_share = find_share(p, own, pipeline().scan);
-  return has_share;
+  // A thread with several requests cannot tell from their sum that none has changed.
+  if (kPrefetch > 0 && !__syncthreads_or(own != guess || p.batch > kThreads)) return has_share;
+  return find_share(p, own, pipeline().scan);
 }
 
-extern "C" __global__ void __launch_bounds__(LIGHT ? 640 : kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kLight ? kThreads + kGroupThreads : kThreads, 1)
     mla_decode(const __grid_constant__ Params p) {
   init_pipeline();
   if (!kGather && threadIdx.x < 1 + (kRope > 0) + kScaled) prefetch_tensor_map((&p.latent_map)[threadIdx.x]);

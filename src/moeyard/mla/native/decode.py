@@ -24,7 +24,6 @@ _NO_MAP = bytes(TENSOR_MAP_BYTES)
 _MERGE_THREADS = 256
 _MERGE_BLOCKS = 528
 _MOST_GRID_ROWS = 65535
-TUNE = {"PREFETCH": 0, "EARLY": 2, "LIGHT": 0, "HANDOVER": 6}
 
 
 def decode(call: DecodeCall, problem: Problem, config: Config) -> None:
@@ -58,16 +57,15 @@ def decode(call: DecodeCall, problem: Problem, config: Config) -> None:
         "table_stride": call.block_table.stride(0) if call.table_indptr is None else 0,
         "table_length": call.block_table.shape[-1],
         # Keys that no other block will read should not push the pieces' results out of L2.
-        "cache_policy": _EVICT_FIRST if row_tiles == 1 and TUNE_EVICT else _EVICT_NORMAL,
+        "cache_policy": _EVICT_FIRST if row_tiles == 1 else _EVICT_NORMAL,
         "pages": len(call.kv.latent),
-        "page_size": problem.page_size,
         "parts": config.parts,
         "most_pieces": rule.most_pieces,
         "least_span": rule.least_span,
         "log2_scale": call.log2_scale,
         "causal": call.causal,
     }
-    load_kernel(decode_source(case, config, gather), device).launch(
+    load_kernel(decode_source(case, config, problem.page_size, gather, not rule.most_pieces), device).launch(
         params,
         grid=(row_tiles, config.parts),
         threads=384 if case.cache in ("bf16", "fp16") else 512,
@@ -79,11 +77,8 @@ def decode(call: DecodeCall, problem: Problem, config: Config) -> None:
         _merge(shared, problem, config, device)
 
 
-TUNE_EVICT = True
-
-
 @functools.lru_cache(maxsize=1024)
-def decode_source(case: Case, config: Config, gather: bool) -> KernelSource:
+def decode_source(case: Case, config: Config, page_size: int, gather: bool, even_split: bool) -> KernelSource:
     return KernelSource.of(
         _FOLDER / "decode.cuh",
         "mla_decode",
@@ -94,9 +89,11 @@ def decode_source(case: Case, config: Config, gather: bool) -> KernelSource:
         ROWS=config.rows,
         STAGES=config.stages,
         CLUSTER=config.cluster,
+        PAGE_SIZE=page_size,
         GATHER=gather,
+        EVEN_SPLIT=even_split,
         SHARED_BYTES=hopper_shared_bytes(case, config.rows, config.stages),
-        **TUNE,
+        PREFETCH=config.prefetch,
     )
 
 
@@ -108,7 +105,7 @@ def merge_source(latent: int, ways: int) -> KernelSource:
         LATENT=latent,
         WAYS=ways,
         THREADS=_MERGE_THREADS,
-        DEPTH=8 if ways == 16 else 4,
+        REHEARSE=0,
     )
 
 
@@ -145,12 +142,12 @@ def _tensor_maps(kv: Rows, gather: bool) -> dict[str, bytes]:
 def _merge(shared: dict[str, Any], problem: Problem, config: Config, device: torch.device) -> None:
     rule, latent = problem.rule, problem.case.widths[0]
     ways = min(
-        next_power_of_two(ceil_div(rule.merge_length(problem.batch, config.parts, problem.context), 4)), 16
+        next_power_of_two(ceil_div(rule.merge_length(problem.batch, config.parts, problem.context), 5)), 32
     )
     blocks = ceil_div(problem.rows * latent // 8 * ways, _MERGE_THREADS)
     load_kernel(merge_source(latent, ways), device).launch(
         shared | {"opening_slots": 0 if rule.most_pieces else config.parts},
-        grid=(min(blocks, ceil_div(_MERGE_BLOCKS, problem.batch)), min(problem.batch, _MOST_GRID_ROWS)),
+        grid=(min(blocks, max(_MERGE_BLOCKS // problem.batch, 1)), min(problem.batch, _MOST_GRID_ROWS)),
         threads=_MERGE_THREADS,
         overlap=True,
     )

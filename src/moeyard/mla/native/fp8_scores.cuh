@@ -5,8 +5,9 @@
 #include "fp8_queries.cuh"
 #include "wgmma.cuh"
 
-constexpr int kValueRegisters = kRows == 64 ? 184 : kRows == 48 ? 152 : 128;
-constexpr int kScorerRegisters = kRows == 64 ? 120 : kRows == 48 ? 168 : 192;
+// With 64 rows there is nothing to spare, and what the loader needs depends on how it walks and copies.
+constexpr int kValueRegisters = kRows < 48 ? 128 : kRows == 48 ? 152 : kEvenSplit && !kGather ? 184 : 176;
+constexpr int kScorerRegisters = kRows < 48 ? 192 : kRows == 48 ? 168 : kEvenSplit || kGather ? 120 : 128;
 constexpr int kOwnRows = kRows / 4, kLogits = 2 * kOwnRows;
 
 // Finding a row's maximum takes the whole warpgroup, so it is done only when a probability would pass
@@ -49,20 +50,21 @@ DEVICE bool any_scorer_thread(bool claim) {
 
 DEVICE u64 query_descriptor() { return matrix_descriptor(shared_address(workspace().queries.chunks)); }
 
-// Widens kSteps runs of 32 key bytes from number kFirst on, and multiplies. Two runs are converted while
-// the two before are on the tensor cores.
-template <int kFirst, int kSteps>
-DEVICE void multiply_widened(float (&products)[kLogits], const Stage& stage) {
+// Widens kSteps runs of 32 key bytes and multiplies them, giving each of the kParts an equal share of the
+// runs. Two runs are converted while the two before are on the tensor cores.
+template <int kSteps, int kParts>
+DEVICE void multiply_widened(float (*parts)[kLogits], const Stage& stage) {
+  constexpr int kStepsInPart = kSteps / kParts;
   u32 bytes[kSteps][4], keys[2][4][4];
 #pragma unroll
-  for (int i = 0; i < 2; ++i) load_matrices(bytes[i], stage.address() + fragment_offset(kFirst + i));
+  for (int i = 0; i < 2; ++i) load_matrices(bytes[i], stage.address() + fragment_offset(i));
 #pragma unroll
   for (int step = 0; step < kSteps; step += 2) {
     auto& wide = keys[step / 2 % 2];
     const int count = min(2, kSteps - step);
 #pragma unroll
     for (int i = step + 2; i < min(step + 4, kSteps); ++i) {
-      load_matrices(bytes[i], stage.address() + fragment_offset(kFirst + i));
+      load_matrices(bytes[i], stage.address() + fragment_offset(i));
     }
 #pragma unroll
     for (int i = 0; i < 2 * count; ++i) {
@@ -72,14 +74,15 @@ DEVICE void multiply_widened(float (&products)[kLogits], const Stage& stage) {
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < 2 * count; ++i) {
-      const u64 queries = query_descriptor() + descriptor_step(2 * (kFirst + step) + i, kQueryChunkBytes);
-      wgmma<Fp16>(products, wide[i], queries, step + i > 0);
+      const u64 queries = query_descriptor() + descriptor_step(2 * step + i, kQueryChunkBytes);
+      wgmma<Fp16>(parts[step / kStepsInPart], wide[i], queries, step % kStepsInPart + i > 0);
     }
     wgmma_commit();
     wgmma_wait<1>();
   }
   wgmma_wait<0>();
-  pin_registers(products);
+#pragma unroll
+  for (int part = 0; part < kParts; ++part) pin_registers(parts[part]);
 }
 
 DEVICE void multiply_fp8(float (&products)[kLogits], const Stage& stage) {
@@ -100,15 +103,6 @@ DEVICE const float* token_scales(const Stage& stage, int half) {
 }
 
 // Each group of 128 latents is multiplied apart, and scaled in fp32.
-template <int kGroup>
-DEVICE void add_scaled_groups(float (&products)[kLogits], const Stage& stage) {
-  float part[kLogits];
-  multiply_widened<4 * kGroup, 4>(part, stage);
-#pragma unroll
-  for (int i = 0; i < kLogits; ++i) products[i] += part[i] * token_scales(stage, i / 2 % 2)[kGroup];
-  if constexpr (kGroup + 1 < kLatentChunks) add_scaled_groups<kGroup + 1>(products, stage);
-}
-
 DEVICE void multiply_scaled(float (&products)[kLogits], const Stage& stage) {
   const u64 rope = matrix_descriptor(stage.address() + kTailOffset);
   wgmma_fence();
@@ -118,9 +112,14 @@ DEVICE void multiply_scaled(float (&products)[kLogits], const Stage& stage) {
                 query_descriptor() + descriptor_step(kLatent / 16 + step, kQueryChunkBytes), step > 0);
   }
   wgmma_commit();
-  wgmma_wait<0>();
+  float groups[kLatentChunks][kLogits];
+  multiply_widened<kLatent / 32, kLatentChunks>(groups, stage);
   pin_registers(products);
-  add_scaled_groups<0>(products, stage);
+#pragma unroll
+  for (int group = 0; group < kLatentChunks; ++group) {
+#pragma unroll
+    for (int i = 0; i < kLogits; ++i) products[i] += groups[group][i] * token_scales(stage, i / 2 % 2)[group];
+  }
 }
 
 // ---- Softmax
@@ -277,7 +276,7 @@ DEVICE void score_segment(const Params& p, const Segment& segment, Stage& stage)
     } else if constexpr (kFp8Product) {
       multiply_fp8(logits, stage);
     } else {
-      multiply_widened<0, (kLatent + kRope) / 32>(logits, stage);
+      multiply_widened<(kLatent + kRope) / 32, 1>(&logits, stage);
     }
 #pragma unroll
     for (int i = 0; i < kLogits; ++i) {

@@ -66,7 +66,7 @@ DEVICE void start_logits(float (&logits)[32], const u32 (&q)[kRegisterSteps][4],
   wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kRegisterSteps; ++step) {
-    if (step == kLatentSteps * HANDOVER / 8) wgmma_commit();
+    if (step == kLatentSteps * 3 / 4) wgmma_commit();
     wgmma<Operands>(logits, q[step], keys + descriptor_step(step), step > 0);
   }
   wgmma<Operands>(logits, matrix_descriptor<32>(shared_address(workspace().q_last_step)),
@@ -96,22 +96,23 @@ struct Softmax {
   float reference[2] = {kLowest, kLowest};  // what is subtracted from each row's logits
   float sum[2] = {};                        // over this lane's columns only
 
-  DEVICE void exponentiate(float (&logits)[32], float* factors) {
+  DEVICE void exponentiate(float (&logits)[32], float scale, float* factors) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float* row = logits + 2 * half;
       float largest = fmaxf(row[0], row[1]);
 #pragma unroll
       for (int i = 4; i < 32; i += 4) largest = fmaxf(largest, fmaxf(row[i], row[i + 1]));
-      const float raised = fmaxf(reference[half], __fadd_ru(max_over_lanes<1, 4>(largest), -kHeadroom));
+      const float raised =
+          fmaxf(reference[half], __fadd_ru(max_over_lanes<1, 4>(largest) * scale, -kHeadroom));
       const float rescale = exp2_fast(reference[half] - raised);
       factors[upper_row() + 8 * half] = rescale;
       reference[half] = raised;
       sum[half] *= rescale;
 #pragma unroll
       for (int i = 0; i < 32; i += 4) {
-        row[i] = exp2_fast(row[i] - raised);
-        row[i + 1] = exp2_fast(row[i + 1] - raised);
+        row[i] = exp2_fast(fmaf(row[i], scale, -raised));
+        row[i + 1] = exp2_fast(fmaf(row[i + 1], scale, -raised));
         sum[half] += row[i] + row[i + 1];
       }
     }
@@ -145,6 +146,7 @@ DEVICE void store_probabilities(const float (&weights)[32], const Stage& stage) 
 
 DEVICE void score_segment(const Params& p, const Segment& segment, Stage& stage) {
   const float scale = segment.logit_scale(p);
+  if (stage.count == 0) gather_tile(p, place_of_queries(p, segment), true, stage);
   u32 q[kRegisterSteps][4];
   take_queries(q, stage);
   stage.advance();
@@ -160,22 +162,27 @@ DEVICE void score_segment(const Params& p, const Segment& segment, Stage& stage)
     start_logits(logits, q, stage);
     wgmma_wait<1>();
     if (held && lane_index() == 0) barrier_arrive(held);
+    float* factors = claim_factors(stage);
+    const int tile = segment.first_tile + segment.tiles - left;
+    const bool needs_mask = segment.needs_mask(p, tile);
     wgmma_wait<0>();
     pin_registers(logits);
-    float* factors = claim_factors(stage);
 
+    // A positive scale keeps the order of the logits, and so can wait for the exponential.
+    const bool scale_first = needs_mask || !(scale > 0);
+    if (scale_first) {
 #pragma unroll
-    for (float& logit : logits) logit = __fmul_rn(logit, scale);
-    const int tile = segment.first_tile + segment.tiles - left;
-    if (segment.needs_mask(p, tile)) mask_logits(logits, p, segment, tile);
-    softmax.exponentiate(logits, factors);
+      for (float& logit : logits) logit = __fmul_rn(logit, scale);
+      mask_logits(logits, p, segment, tile);
+    }
+    softmax.exponentiate(logits, scale_first ? 1 : scale, factors);
     store_probabilities(logits, stage);
     if (left == 1) softmax.finish(p, segment, claim_factors({stage.count + 1}));
 
     held = stage.scored();
     stage.advance();
     __syncwarp();
-    if (left == 1 || HANDOVER == 0 || !stage.is_loaded()) warp_arrive(held), held = 0;
+    if (left == 1 || !stage.is_loaded()) warp_arrive(held), held = 0;
   }
 }
 
@@ -210,14 +217,30 @@ DEVICE float result_factor(const float (&sums)[128], int half, const Params& p, 
   const int row = upper_row() + 8 * half;
   const float factor = factors_of({stage.count + 1})[row] * segment.value_scale(p);
   if (segment.is_whole()) return factor;
-  float largest = 0x1p-110f;
+  float largest[4] = {0x1p-110f, 0, 0, 0};  // four chains, so that no step waits for the one before
 #pragma unroll
-  for (int i = 2 * half; i < 128; i += 4) largest = fmaxf(largest, fmaxf(fabsf(sums[i]), fabsf(sums[i + 1])));
-  const float step = max_over_lanes<1, 4>(largest) * 0x1p-14f;
+  for (int i = 0; i < 64; ++i)
+    largest[i % 4] = fmaxf(largest[i % 4], fabsf(sums[i / 2 * 4 + 2 * half + i % 2]));
+  const float step =
+      max_over_lanes<1, 4>(fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3]))) * 0x1p-14f;
   if (lane_index() % 4 == 0 && row < segment.live_rows(p)) {
     segment.store_partial_scale(p, row, value_group(), step * factor);
   }
   return __fdividef(1, step);
+}
+
+template <Element kType>
+DEVICE void stage_result(const float (&sums)[128], float upper, float lower, u32 first_address) {
+#pragma unroll
+  for (int step = 0; step < kGroupColumns / 16; ++step) {
+    u32 pairs[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float factor = i % 2 ? lower : upper;
+      pairs[i] = pack_pair<kType>(sums[8 * step + 2 * i] * factor, sums[8 * step + 2 * i + 1] * factor);
+    }
+    store_matrices((first_address ^ (step % 4 * 32)) + step / 4 * kChunkBytes, pairs);
+  }
 }
 
 // Goes through the group's own part of the last stage, so that each store to global memory is a whole row.
@@ -228,25 +251,21 @@ DEVICE void store_result(float (&sums)[128], const Params& p, const Segment& seg
   if (rows <= 0) return;
   const float upper = result_factor(sums, 0, p, segment, stage);
   const float lower = result_factor(sums, 1, p, segment, stage);
-  const bool as_fp16 = p.out_is_fp16 || !segment.is_whole();
-#pragma unroll
-  for (int step = 0; step < kGroupColumns / 16; ++step) {
-    u32 pairs[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float factor = i % 2 ? lower : upper;
-      pairs[i] = pack_pair(as_fp16, sums[8 * step + 2 * i] * factor, sums[8 * step + 2 * i + 1] * factor);
-    }
-    store_matrices(stage.address() + value_group() * kGroupBytes + fragment_offset(step), pairs);
+  const u32 first_address = stage.address() + value_group() * kGroupBytes + fragment_offset(0);
+  if (p.out_is_fp16 || !segment.is_whole()) {
+    stage_result<kFp16>(sums, upper, lower, first_address);
+  } else {
+    stage_result<kBf16>(sums, upper, lower, first_address);
   }
   __syncwarp();
-  const u8* staged = stage.data() + value_group() * kGroupBytes + lane_index() / 8 * kChunkBytes;
-  const u64 own_row = u64(segment.result_row(p, warp_row + lane_index() % 16));
-#pragma unroll
+  const int lane = lane_index(), unit_in_row = 32 * value_group() + lane;
+  const u8* staged = stage.data() + unit_in_row / 8 * kChunkBytes + warp_row * 128;
+  const u64 own_row = u64(segment.result_row(p, warp_row + lane % 16));
+#pragma unroll 8
   for (int row = 0; row < 16; ++row) {
-    const uint4 unit = *reinterpret_cast<const uint4*>(staged + swizzled(warp_row + row, lane_index() % 8));
+    const uint4 unit = *reinterpret_cast<const uint4*>(staged + swizzled(row, lane % 8));
     uint4* destination = reinterpret_cast<uint4*>(__shfl_sync(kAllLanes, own_row, row));
-    if (row < rows) __stcg(destination + 32 * value_group() + lane_index(), unit);
+    if (row < rows) __stcg(destination + unit_in_row, unit);
   }
   fence_async_proxy();  // the copy engine writes here next
 }
@@ -256,8 +275,9 @@ DEVICE void sum_values(const Params& p) {
   Loader loader;
   if (value_group() == 0) {
     loader.start(p);
+    loader.skip(p);  // the scorer fetches the first queries, so that keys are requested at once
 #pragma unroll 1
-    for (u32 count = 0; count < kStages; ++count) loader.fill(p, {count});
+    for (u32 count = 1; count < kStages; ++count) loader.fill(p, {count});
   }
   // One flat loop: in a nested one, what is derived from the segment would be kept in scarce registers.
   float sums[128] = {};

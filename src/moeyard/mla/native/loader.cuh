@@ -9,7 +9,7 @@ constexpr bool kQueriesUseStage = !kByteCache;
 
 // Without `present` it writes zeros and reads nothing.
 DEVICE void copy_16_bytes(u32 destination, const u8* source, bool present) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
                "r"(present ? 16 : 0)
                : "memory");
 }
@@ -20,7 +20,7 @@ DEVICE void gather_part(u32 chunks, const u8* own_row, u32 present_rows) {
   constexpr int kLanesInRow = kBytes >= 256 ? 16 : kBytes / 16, kRowsAtOnce = 32 / kLanesInRow;
   const int unit = lane_index() % kLanesInRow;
   chunks += warp_in_group() * 16 * 128 + unit / 8 * kChunkBytes;
-#pragma unroll(kByteCache&& kRows == 64 ? 1 : 2)
+#pragma unroll(!kByteCache ? 2 : kRows == 64 ? 1 : 8)
   for (int first = 0; first < 16; first += kRowsAtOnce) {
     const int row = first + lane_index() / kLanesInRow;
     const u8* source = reinterpret_cast<const u8*>(__shfl_sync(kAllLanes, u64(own_row), row)) + 16 * unit;
@@ -48,8 +48,8 @@ DEVICE Place place_of_queries(const Params& p, const Segment& segment) {
 DEVICE Place place_of_keys(const Params& p, const Segment& segment, int tile) {
   const int position = kGather ? segment.tile_start(tile) + own_row() : tile * kTile;
   if (position < tile * kTile || position >= segment.length) return {};
-  const int column = u32(position) / u32(p.page_size);
-  const int row = (kGather ? position : segment.tile_start(tile)) - column * p.page_size;
+  const int column = u32(position) / kPageSize;
+  const int row = (kGather ? position : segment.tile_start(tile)) - column * kPageSize;
   const i64 entry = segment.request * p.table_stride + segment.table_start + column;
   if (p.table_is_int64) return {row, u32(min(static_cast<const u64*>(p.table)[entry], u64(~0u)))};
   return {row, static_cast<const u32*>(p.table)[entry]};
@@ -120,6 +120,7 @@ struct Loader {
   u32 opened = 0;
 
   DEVICE void start(const Params& p) { look_ahead(p); }
+  DEVICE void skip(const Params& p) { look_ahead(p); }
   DEVICE bool is_done() const { return tiles_left < 0; }
 
   DEVICE void fill(const Params& p, const Stage& stage) {
@@ -134,7 +135,6 @@ struct Loader {
       copy_tile(p, place, stage);
     }
     if constexpr (!kGather) look_ahead(p);
-    if (PREFETCH && !kGather && !is_done() && !queries_are_next()) prefetch_tile(p, next);
   }
 
  private:

@@ -1,16 +1,16 @@
 // Joins the pieces of split requests, and gives tokens that belong to no request the empty result.
-// WAYS lanes share 8 columns of one row, and each takes every WAYS-th piece. Grid axis y is the request.
+// WAYS threads share a unit of 8 columns, and each takes every WAYS-th piece. Grid axis y is the request.
 #include "elements.cuh"
 #include "hopper.cuh"
 #include "requests.cuh"
 
 constexpr int kLatent = LATENT, kWays = WAYS, kThreads = THREADS;
-constexpr int kUnitsInRow = kLatent / 8, kUnitsInWarp = 32 / kWays, kUnitsInBlock = kThreads / kWays;
-constexpr int kInFlight = DEPTH;  // pieces that a lane loads before it uses any
+constexpr int kUnitsInRow = kLatent / 8, kUnitsInBlock = kThreads / kWays, kGroups = kLatent / 256;
+constexpr int kInFlight = 5;  // pieces that a thread loads before it uses any
 
 struct Params {
   const uint4* partials;
-  const float4* partial_stats;
+  const float2* partial_stats;
   const int2* pieces;
   const void* qo_indptr;
   u8* out;
@@ -26,8 +26,10 @@ struct Params {
   bool qo_indptr_is_int64;
 };
 
-struct Merged {
-  float reference = kLowest, sum = 0, values[8] = {};
+struct alignas(16) Merged {
+  float values[8], reference, sum;
+
+  DEVICE static Merged empty() { return {{}, kLowest, 0}; }
 
   DEVICE void raise_to(float raised) {
     const float rescale = exp2_fast(reference - raised);
@@ -37,41 +39,63 @@ struct Merged {
     for (float& value : values) value *= rescale;
   }
 
-  DEVICE void add_pieces(const Params& p, int2 pieces, int first, int row, int unit) {
+  DEVICE void add_pieces(const Params& p, int2 pieces, int first, u32 row, u32 unit) {
+    const i64 rows = p.max_queries * p.heads;
+    const i64 at = first * rows + row, opening = first == pieces.x ? p.opening_slots * rows : 0;
     uint4 parts[kInFlight];
-    float lses[kInFlight], scales[kInFlight], raised = reference;
+    float2 stats[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const int piece = first + i * kWays;
-      parts[i] = {}, lses[i] = -kInfinity, scales[i] = 0;
-      if (piece > pieces.y) continue;
-      const i64 at = i64(piece + (piece == pieces.x ? p.opening_slots : 0)) * (p.max_queries * p.heads) + row;
-      parts[i] = __ldcg(p.partials + at * kUnitsInRow + unit);
-      lses[i] = __ldcg(&p.partial_stats[at].x);
-      scales[i] = __ldcg(&p.partial_stats[at].y + unit / 32);
+      const i64 own = at + (i ? i * kWays * rows : opening);
+      const bool exists = first + i * kWays <= pieces.y;
+      parts[i] = exists ? p.partials[own * kUnitsInRow + unit] : uint4{};
+      stats[i] = exists ? p.partial_stats[own * kGroups + unit / 32] : float2{-kInfinity, 0};
     }
+    float raised = reference;
 #pragma unroll
-    for (float lse : lses) raised = fmaxf(raised, lse);
+    for (float2 each : stats) raised = fmaxf(raised, each.x);
     raise_to(raised);
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const float weight = exp2_fast(lses[i] - reference);
+      const float weight = exp2_fast(stats[i].x - reference);
       const u32 pairs[4] = {parts[i].x, parts[i].y, parts[i].z, parts[i].w};
       sum += weight;
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const float2 pair = unpack_pair<kFp16>(pairs[j]);
-        values[2 * j] += weight * scales[i] * pair.x;
-        values[2 * j + 1] += weight * scales[i] * pair.y;
+        values[2 * j] += weight * stats[i].y * pair.x;
+        values[2 * j + 1] += weight * stats[i].y * pair.y;
       }
     }
   }
 
+  // Leaves the whole result with way 0: first across a warp's lanes, then across warps.
   DEVICE void join_ways() {
-    raise_to(max_over_lanes<kUnitsInWarp, 32>(reference));
-    sum = sum_over_lanes<kUnitsInWarp, 32>(sum);
+    if constexpr (kUnitsInBlock < 32) {
+      raise_to(max_over_lanes<kUnitsInBlock, 32>(reference));
+      sum = sum_over_lanes<kUnitsInBlock, 32>(sum);
 #pragma unroll
-    for (float& value : values) value = sum_over_lanes<kUnitsInWarp, 32>(value);
+      for (float& value : values) value = sum_over_lanes<kUnitsInBlock, 32>(value);
+    }
+    constexpr int kStride = kUnitsInBlock < 32 ? 32 : kUnitsInBlock;
+    __shared__ Merged all[kThreads];
+    __syncthreads();  // the previous round has been read
+    all[threadIdx.x] = *this;
+    __syncthreads();  // every way has been written
+    if (threadIdx.x >= kUnitsInBlock) return;
+    float raised = reference;
+#pragma unroll
+    for (int other = kStride; other < kThreads; other += kStride)
+      raised = fmaxf(raised, all[threadIdx.x + other].reference);
+    raise_to(raised);
+#pragma unroll
+    for (int other = kStride; other < kThreads; other += kStride) {
+      const Merged& part = all[threadIdx.x + other];
+      const float weight = exp2_fast(part.reference - reference);
+      sum += weight * part.sum;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] += weight * part.values[i];
+    }
   }
 
   DEVICE void store(const Params& p, i64 token, int head, int unit) const {
@@ -86,42 +110,57 @@ struct Merged {
   }
 };
 
-DEVICE void merge_request(const Params& p, int request, Range queries) {
-  const int2 pieces = __ldcg(p.pieces + request);
+// With the last piece before the first, it touches no global memory.
+DEVICE void merge_request(const Params& p, int2 pieces, Range queries) {
   if (pieces.x == pieces.y) return;  // the decode kernel wrote the result itself
-  const int way = lane_index() / kUnitsInWarp;
-  const int first =
-      blockIdx.x * kUnitsInBlock + threadIdx.x / 32 * kUnitsInWarp + lane_index() % kUnitsInWarp;
-  for (int index = first; index < queries.count * p.heads * kUnitsInRow; index += gridDim.x * kUnitsInBlock) {
-    const int row = index / kUnitsInRow, unit = index % kUnitsInRow;
-    Merged merged;
+  const u32 way = threadIdx.x / kUnitsInBlock, units = queries.count * p.heads * kUnitsInRow;
 #pragma unroll 1
-    for (int piece = pieces.x + way; piece <= pieces.y; piece += kWays * kInFlight) {
-      merged.add_pieces(p, pieces, piece, row, unit);
+  for (u32 first = blockIdx.x * kUnitsInBlock; first < units; first += gridDim.x * kUnitsInBlock) {
+    const u32 index = first + threadIdx.x % kUnitsInBlock, row = index / kUnitsInRow,
+              unit = index % kUnitsInRow;
+    Merged merged = Merged::empty();
+#pragma unroll 1
+    for (int first_piece = pieces.x; first_piece <= max(pieces.x, pieces.y);
+         first_piece += kWays * kInFlight) {
+      merged.add_pieces(p, {pieces.x, index < units ? pieces.y : -1}, first_piece + way, row, unit);
     }
     if constexpr (kWays > 1) merged.join_ways();
     const QueryRow place(p, row);
-    if (way == 0) merged.store(p, queries.start + place.query, place.head, unit);
+    if (way == 0 && index < units && pieces.x < pieces.y)
+      merged.store(p, queries.start + place.query, place.head, unit);
   }
 }
 
 DEVICE void clear_tokens(const Params& p, int first, int end) {
+#pragma unroll 1
   for (int token = first + blockIdx.x; token < end; token += gridDim.x) {
+#pragma unroll 1
     for (int index = threadIdx.x; index < p.heads * kUnitsInRow; index += kThreads) {
-      Merged().store(p, token, index / kUnitsInRow, index % kUnitsInRow);
+      Merged::empty().store(p, token, index / kUnitsInRow, index % kUnitsInRow);
     }
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) mla_merge(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
+    mla_merge(const __grid_constant__ Params p) {
   let_next_kernel_start();
-  wait_for_previous_kernel();
-  for (int request = blockIdx.y; request < p.batch; request += gridDim.y) {
-    const Range queries = queries_of(p, request);
-    merge_request(p, request, queries);
-    if (!p.qo_indptr) continue;
-    if (request == 0) clear_tokens(p, 0, queries.start);
-    clear_tokens(p, queries.start + queries.count,
-                 request + 1 < p.batch ? queries_of(p, request + 1).start : p.tokens);
+  // The first round is a rehearsal with no pieces. It fetches this code while the decode kernel still runs.
+  bool is_real = !REHEARSE;
+  if (is_real) wait_for_previous_kernel();
+#pragma unroll 1
+  for (int request = blockIdx.y; request < p.batch;) {
+    const Range queries = is_real ? queries_of(p, request) : Range{0, 1};
+    merge_request(p, is_real ? __ldcg(p.pieces + request) : int2{1, 0}, queries);
+    if (!is_real) {
+      wait_for_previous_kernel();
+      is_real = true;
+      continue;
+    }
+    if (p.qo_indptr) {
+      if (request == 0) clear_tokens(p, 0, queries.start);
+      const int next = request + 1 < p.batch ? queries_of(p, request + 1).start : p.tokens;
+      clear_tokens(p, queries.start + queries.count, next);
+    }
+    request += gridDim.y;
   }
 }

@@ -16,10 +16,10 @@ struct Context {
       const Range pages = range_of(p.table_indptr, p.table_indptr_is_int64, request, p.table_length);
       table_start = pages.start, listed = pages.count;
     }
-    length = clamp<i64>(load_index(p.seq_lens, p.seq_lens_is_int64, request), 0, listed * p.page_size);
+    length = clamp<i64>(load_index(p.seq_lens, p.seq_lens_is_int64, request), 0, listed * kPageSize);
     units = tiles = max(ceil_div<u32>(length, kTile), 1u);
     span = 1;
-    if (p.most_pieces) {
+    if constexpr (!kEvenSplit) {
       span = ceil_div<u32>(tiles, p.most_pieces);
       if (p.least_span) span = max(p.least_span, 1 << (32 - __clz(span - 1)));
       units = ceil_div<u32>(tiles, span);
@@ -116,6 +116,10 @@ struct alignas(16) Segment {
     return i64(slot) * (p.max_queries * p.heads) + first_row() + row;
   }
 
+  DEVICE float2* stats(const Params& p, int row) const {
+    return p.partial_stats + scratch_row(p, row) * kValueGroups;
+  }
+
   DEVICE u8* result_row(const Params& p, int row) const {
     if (!is_whole()) return p.partials + scratch_row(p, row) * (2 * kLatent);
     return p.out + QueryRow(p, first_row() + row).offset(first_token, p.out_strides);
@@ -125,26 +129,27 @@ struct alignas(16) Segment {
     if (is_whole()) {
       p.lse[i64(first_token) * p.heads + first_row() + row] = log2_lse * kLn2;
     } else {
-      p.partial_stats[scratch_row(p, row)].x = log2_lse;
+#pragma unroll
+      for (int group = 0; group < kValueGroups; ++group) stats(p, row)[group].x = log2_lse;
     }
   }
 
   DEVICE void store_partial_scale(const Params& p, int row, int group, float scale) const {
-    (&p.partial_stats[scratch_row(p, row)].y)[group] = scale;
+    stats(p, row)[group].y = scale;
   }
 };
 
 // Takes the next segment off the front of `share`. If `announce`, tells the merge kernel where it goes.
 DEVICE Segment take_segment(const Params& p, Share& share, bool announce) {
   const Context context(p, share.request);
-  const int units = p.most_pieces ? 1 : min(share.units, context.units - share.unit);
+  const int units = !kEvenSplit ? 1 : min(share.units, context.units - share.unit);
   const bool opens = share.unit == 0, closes = share.unit + units == context.units;
-  const int piece = p.most_pieces ? share.request * p.most_pieces + share.unit : blockIdx.y;
+  const int piece = !kEvenSplit ? share.request * p.most_pieces + share.unit : blockIdx.y;
   if (announce && opens) p.pieces[share.request].x = piece;
   if (announce && closes) p.pieces[share.request].y = piece;
 
   // Under the even split a block may close one request and open another, so it has two slots.
-  const int slot = opens && closes ? -1 : piece + (opens && !p.most_pieces ? p.parts : 0);
+  const int slot = opens && closes ? -1 : piece + (opens && kEvenSplit ? p.parts : 0);
   const int first_tile = share.unit * context.span;
   const int tiles = min(units * context.span, context.tiles - first_tile);
   const Range queries = queries_of(p, share.request);

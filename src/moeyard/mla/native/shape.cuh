@@ -8,8 +8,11 @@ constexpr int kLatent = LATENT, kRope = ROPE;
 constexpr Element kCache = Element(CACHE), kQuery = Element(QUERY);
 constexpr int kRows = ROWS;  // query rows of one block
 constexpr int kStages = STAGES;
-constexpr int kCluster = CLUSTER;  // blocks with different rows that share each load
-constexpr bool kGather = GATHER;   // copy token by token, for pages that do not hold whole tiles
+constexpr int kCluster = CLUSTER;    // blocks with different rows that share each load
+constexpr int kPrefetch = PREFETCH;  // tiles sent to L2 before the kernel ahead has ended
+constexpr int kPageSize = PAGE_SIZE;
+constexpr bool kGather = GATHER;  // copy token by token, for pages that do not hold whole tiles
+constexpr bool kEvenSplit = EVEN_SPLIT;
 
 constexpr bool kScaled = kCache == kScaledFp8;
 constexpr bool kByteCache = kCache == kFp8 || kScaled;
@@ -56,7 +59,7 @@ struct Params {
   i64 out_strides[2];
   float* lse;
   u8* partials;           // fp16 [slots, rows, latent]
-  float4* partial_stats;  // [slots, rows]: lse in base 2, then the scale of each value group's columns
+  float2* partial_stats;  // [slots, rows, value groups]: lse in base 2, and the scale of the group's columns
   int2* pieces;           // [batch]: the numbers of each request's first and last piece
   u64 cache_policy;
   int table_length;
@@ -68,9 +71,8 @@ struct Params {
   u32 head_reciprocal;
   int max_queries;
   int pages;
-  int page_size;
   int parts;
-  int most_pieces;  // of one request; 0 lets the even split decide
+  int most_pieces;  // of one request, without the even split
   int least_span;   // if not 0, a piece's tiles are this times a power of two
   float log2_scale;
   bool causal;

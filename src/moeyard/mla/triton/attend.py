@@ -1,6 +1,7 @@
 """Attention of one tile of query rows over a run of one request's keys.
 
 No operand is rounded. Each is widened to the type of the products, or is the sum of two terms of it.
+Tokens and columns lie on the products' first axis, so that few query rows waste little.
 """
 
 import triton
@@ -84,10 +85,10 @@ def _load_keys(
     first = start - column * page_size
     if page_size % step == 0:
         page = tl.load(table + column).to(tl.int64)
-        row = (first + tl.arange(0, step)).to(tl.int64)
+        row, ahead = tl.cast(first, tl.int64), tl.arange(0, step)  # constant offsets need no registers
     else:
         page = tl.load(table + position // page_size, mask=position < end, other=-1).to(tl.int64)
-        row = (position % page_size).to(tl.int64)
+        row, ahead = (position % page_size).to(tl.int64), 0
     in_cache = (page >= 0) & (page < pages)
     if paging.descriptors:
         # Descriptors become asynchronous block copies, on GPUs that have them.
@@ -105,12 +106,19 @@ def _load_keys(
     else:
         present = (position < end) & in_cache
         offset = page * strides[0] + row * strides[1]
-        latent = _load_rows(latent_base + offset, present, widths.latent, widths.latent_block)
+        latent = _load_rows(
+            latent_base + offset + ahead * strides[1], present, widths.latent, widths.latent_block
+        )
         rope = _load_rows(
-            rope_base + page * strides[2] + row * strides[3], present, widths.rope, widths.rope_block
+            rope_base + page * strides[2] + row * strides[3] + ahead * strides[3],
+            present,
+            widths.rope,
+            widths.rope_block,
         )
         if scales_base is not None:
-            scales = _load_rows(scales_base + offset // 4, present, _SCALE_GROUPS, _SCALE_GROUPS)
+            scales = _load_rows(
+                scales_base + offset // 4 + ahead * (strides[1] // 4), present, _SCALE_GROUPS, _SCALE_GROUPS
+            )
             groups = tl.reshape(
                 _widened(latent).to(tl.float32), [step, _SCALE_GROUPS, widths.latent_block // _SCALE_GROUPS]
             )
@@ -138,22 +146,25 @@ def attend(
     weight_type: tl.constexpr = tl.bfloat16 if product == tl.bfloat16 else tl.float16
     headroom: tl.constexpr = 0.0 if product == tl.bfloat16 else 14.0  # keeps small weights alive in fp16
     largest = tl.full([rows], LOWEST, tl.float32)
-    total = tl.zeros([rows], tl.float32)
-    sums = tl.zeros([rows, widths.latent_block], tl.float32)
-    for first in range(start, end, step):
+    totals = tl.zeros([step, rows], tl.float32)
+    sums = tl.zeros([widths.latent_block, rows], tl.float32)
+    for first in tl.range(start, end, step, num_stages=paging.stages):
         latent, rope = _load_keys(cache, table, first, end, widths, paging)
         values = _widened(latent)
         if not product.is_fp8():
             latent, rope = values, _widened(rope)
-        logits = _add_product(q_latent, tl.trans(latent), tl.zeros([rows, step], tl.float32), product)
+        logits = _add_product(latent, tl.trans(q_latent), tl.zeros([step, rows], tl.float32), product)
         if widths.rope > 0:
-            logits = _add_product(q_rope, tl.trans(rope), logits, product)
-        seen = (first + tl.arange(0, step))[None, :] < keys_seen[:, None]
-        logits = tl.where(seen, logits * scale[:, None], -float("inf"))
+            logits = _add_product(rope, tl.trans(q_rope), logits, product)
+        seen = (first + tl.arange(0, step))[:, None] < keys_seen[None, :]
+        logits = tl.where(seen, logits * scale[None, :], -float("inf"))
 
-        raised = tl.maximum(largest, tl.max(logits, 1))
+        raised = tl.maximum(largest, tl.max(logits, 0))
         rescale = tl.exp2(largest - raised)
-        weights = tl.exp2(logits - raised[:, None] + headroom)
-        largest, total = raised, total * rescale + tl.sum(weights, 1)
-        sums = _add_product(weights.to(weight_type), values, sums * rescale[:, None], weight_type)
-    return sums * tl.where(total == 0, 0.0, 1 / total)[:, None], largest + (tl.log2(total) - headroom)
+        weights = tl.exp2(logits - raised[None, :] + headroom)
+        largest, totals = raised, totals * rescale[None, :] + weights
+        sums = _add_product(tl.trans(values), weights.to(weight_type), sums * rescale[None, :], weight_type)
+    total = tl.sum(totals, 0)
+    return tl.trans(sums * tl.where(total == 0, 0.0, 1 / total)[None, :]), largest + (
+        tl.log2(total) - headroom
+    )

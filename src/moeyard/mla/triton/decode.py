@@ -15,6 +15,8 @@ from moeyard.mla.triton.requests import context_of, plan_kernel, queries_of, req
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.checks import has_aligned_rows, with_aligned_rows
 
+_ARCHS_WITH_FP8_PRODUCTS = ("sm_90", "gfx950", "gfx1250")
+
 
 @triton.jit(
     do_not_specialize=["table_stride", "table_length", "pages", "batch", "tokens", "max_queries", "causal"],
@@ -141,7 +143,7 @@ def decode(
             q=(q_latent, q_rope),
             q_strides=(*q_latent.stride()[:2], *q_rope.stride()[:2]),
             kv=(kv_latent, kv_rope, call.kv.scales),
-            kv_strides=(*kv_latent.stride()[:2], *kv_rope.stride()[:2]),
+            kv_strides=tuple(map(tl.constexpr, (*kv_latent.stride()[:2], *kv_rope.stride()[:2]))),
             results=(call.out, call.lse),
             out_strides=call.out.stride()[:2],
             scratch=scratch,
@@ -166,8 +168,8 @@ def decode(
             heads=case.heads,
             rows=config.rows,
             widths=Widths.of(case.widths),
-            paging=Paging(*map(tl.constexpr, (problem.page_size, config.step, descriptors))),
-            product=_product_type(problem, variant),
+            paging=Paging(*map(tl.constexpr, (problem.page_size, config.step, descriptors, config.stages))),
+            product=_product_type(problem),
             most_pieces=rule.most_pieces,
             least_span=rule.least_span,
             num_warps=config.warps,
@@ -177,7 +179,8 @@ def decode(
             merge_pieces(call, problem, config, scratch)
 
 
-def _product_type(problem: Problem, variant: Variant) -> tl.dtype:
-    if variant.q == variant.cache == ("fp8",):
+def _product_type(problem: Problem) -> tl.dtype:
+    case = problem.case
+    if case.q == case.cache == "fp8" and case.arch in _ARCHS_WITH_FP8_PRODUCTS:
         return tl.float8e4nv
     return tl.bfloat16 if problem.case.cache in ("bf16", "fp8_656") else tl.float16

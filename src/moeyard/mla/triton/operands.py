@@ -30,6 +30,7 @@ class Paging(NamedTuple):
     page_size: tl.constexpr
     step: tl.constexpr  # tokens in one product
     descriptors: tl.constexpr  # whether they are loaded through tensor descriptors
+    stages: tl.constexpr
 
 
 def readable(tensor: torch.Tensor, arch: str) -> torch.Tensor:
