@@ -24,6 +24,7 @@ class NativeConfig(Config):
     stages: int = 4
     blocks: int = 1  # that fit on an SM together
     epilogue: str = "direct"  # or "tma"
+    instruction: str = "wgmma"  # or "mma", the warp-level one
 
     @property
     def backend(self) -> str:
@@ -60,6 +61,7 @@ def registers(problem: Problem, config: NativeConfig) -> Registers | None:
         needed = sums + config.tokens // (4 if config.tokens > 128 else 2) + 16 + 30
     else:
         needed = sums + config.strips * (24 + words) + 28
+        needed += 16 * (width_step(problem, config) < config.tokens)
     warps = config.blocks * (4 * config.consumers + config.k_groups)
     if needed <= _REGISTERS_PER_LANE // ceil_div(warps, 4) // 8 * 8:
         return Registers(config.k_groups, 0, 0)
@@ -71,6 +73,15 @@ def registers(problem: Problem, config: NativeConfig) -> Registers | None:
         if needed <= consumer:
             return Registers(4, consumer, producer)
     return None
+
+
+def width_step(problem: Problem, config: NativeConfig) -> int:
+    """A tile that is not full multiplies only as many tokens as it has, rounded up to this."""
+    if problem.grouping == "dense" or config.tokens < 64 or config.slices > 1:
+        return config.tokens
+    return config.tokens // (
+        4 if config.tokens == 256 else 2
+    )  # more widths than this make the assembler spill
 
 
 def table_experts(problem: Problem) -> int:

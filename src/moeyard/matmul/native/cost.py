@@ -1,17 +1,22 @@
 """An analytic estimate of the native GEMM's time, with constants fitted to timings on Hopper."""
 
+from collections import defaultdict
+from math import ceil
 from typing import NamedTuple
 
 from moeyard.formats.numbers import format_named
-from moeyard.matmul.layouts import PANEL_K, panel_bytes
+from moeyard.matmul.layouts import PANEL_K, STRIP_ROWS, panel_bytes
 from moeyard.matmul.native import config as shape
 from moeyard.matmul.native.config import NativeConfig
 from moeyard.matmul.native.route import route_for
 from moeyard.matmul.space import Problem
-from moeyard.runtime.arithmetic import ceil_div
+from moeyard.runtime.arithmetic import ceil_div, round_up
 from moeyard.runtime.device import DeviceInfo
 
 _CLOCKS_PER_US = 1755
+_MEMORY_BYTES_PER_CLOCK = 1770
+_MMA_SAVING = 80  # clocks of a step
+_UNEVEN_SHARES = (0.6, 1.0, 1.0, 1.4)  # of the expected rows: routing is never equal
 
 
 class Constants(NamedTuple):
@@ -30,15 +35,13 @@ class Constants(NamedTuple):
     send_partials: float
     cluster: float  # for each block in it
     start: float
-    unoverlapped: float  # the share of the memory time that is added when the next kernel cannot start
-    doubled_up: float  # the share of the work that is added when two blocks may land on one SM
-    memory_bytes_per_us: float
+    shared_sm: float  # for having two blocks on an SM
     sharpness: float  # of the maximum over the limits
 
 
 CONSTANTS = {
-    16: Constants(4, 180, 0, 200, 28, 0.6, 1500, 500, 12, 4, 12, 60, 2500, 0.3, 0.3, 3.1e6, 4),
-    8: Constants(2, 150, 0.5, 300, 28, 0.6, 1500, 500, 12, 4, 12, 60, 2500, 0.3, 0.3, 3.1e6, 4),
+    16: Constants(3.09, 287, 0.686, 10.1, 56.7, 1.12, 1580, 236, 20.2, 13, 4.1, 95.8, 4440, 1070, 3.91),
+    8: Constants(2.01, 202, 1.13, 28.7, 160, 1.22, 843, 121, 13.4, 9.1, 7.13, 52.7, 4350, 5950, 3.11),
 }
 
 
@@ -50,31 +53,43 @@ def estimated_us(problem: Problem, config: NativeConfig, info: DeviceInfo) -> fl
         return float(sum(limit**c.sharpness for limit in limits) ** (1 / c.sharpness))
 
     busy_experts = min(problem.experts, problem.m)
-    token_tiles = busy_experts * ceil_div(problem.expected_rows, config.tokens)
-    blocks = token_tiles * shape.row_tiles(problem, config) * config.cluster
+    widths = _tile_widths(problem, config)
+    blocks = ceil(busy_experts * sum(widths.values())) * shape.row_tiles(problem, config) * config.cluster
     # Clusters cannot span the GPU's groups of SMs, so large ones leave some unused.
     usable_sms = info.sm_count if config.cluster <= 2 else info.sm_count * 10 // 11
     tiles = ceil_div(blocks, usable_sms)  # for each SM
     together = min(config.blocks, tiles)
-    panels = ceil_div(shape.token_panels(problem), config.slices)
     weight_bytes = panel_bytes(format_named(problem.w_format))
 
     # One step, at the pace of whichever unit is slowest.
-    tensor, decode = c.tensor * config.tokens, c.decode + c.decode_per_token * config.tokens
-    chain = (tensor + decode + c.latency) / (config.consumers * together)
     token_bytes = config.tokens * PANEL_K * bits / 8 * (c.multicast_share if config.multicast > 1 else 1)
     load = (weight_bytes + token_bytes / config.tile_strips) / c.load_bytes
     ring = c.ring_latency / ((config.stages - 1) * config.k_groups * config.tile_strips * together)
-    main_loop = panels * config.k_groups * config.tile_strips * slowest(tensor, decode, chain, load, ring)
+    step = 0.0
+    for width, count in widths.items():
+        tensor, decode = c.tensor * width, c.decode + c.decode_per_token * width
+        decode -= _MMA_SAVING * (config.instruction == "mma")
+        chain = (tensor + decode + c.latency) / (config.consumers * together)
+        step += slowest(tensor, decode, chain, load, ring) * count / sum(widths.values())
 
+    steps = ceil_div(shape.token_panels(problem), config.slices) * config.k_groups * config.tile_strips
     store = c.staged_store if config.epilogue == "tma" else c.direct_store
     store += c.send_partials * config.k_groups * (config.slices > 1)
-    on_chip = tiles * (main_loop + (c.tile + store * config.tokens * config.tile_strips) / together)
+    on_chip = tiles * (steps * step + (c.tile + store * config.tokens * config.tile_strips) / together)
 
-    if config.blocks > together:
-        on_chip *= 1 + c.doubled_up
+    panels = busy_experts * ceil_div(problem.n, STRIP_ROWS) * ceil_div(problem.k, PANEL_K)
+    memory = panels * weight_bytes / _MEMORY_BYTES_PER_CLOCK
+    overhead = c.start + c.cluster * config.cluster + c.shared_sm * (config.blocks > 1)
+    return (slowest(on_chip, memory) + overhead) / _CLOCKS_PER_US
 
-    matrices = busy_experts * ceil_div(problem.n, 64) * shape.token_panels(problem) * weight_bytes
-    memory = matrices / c.memory_bytes_per_us * _CLOCKS_PER_US
-    exposed = 0 if config.blocks > together else c.unoverlapped * min(memory, 5 * _CLOCKS_PER_US)
-    return (slowest(on_chip, memory) + exposed + c.start + c.cluster * config.cluster) / _CLOCKS_PER_US
+
+def _tile_widths(problem: Problem, config: NativeConfig) -> dict[int, float]:
+    """How many tiles of each width an expert has, on average."""
+    shares = (1.0,) if problem.grouping == "dense" else _UNEVEN_SHARES
+    widths: defaultdict[int, float] = defaultdict(float)
+    for share in shares:
+        full, rest = divmod(min(ceil(problem.expected_rows * share), problem.m), config.tokens)
+        widths[config.tokens] += full / len(shares)
+        if rest:
+            widths[round_up(rest, shape.width_step(problem, config))] += 1 / len(shares)
+    return widths

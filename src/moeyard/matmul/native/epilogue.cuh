@@ -5,7 +5,8 @@
 #include "tiles.cuh"
 
 // A lane holds, for each 8 tokens: two tokens of its even weight row, then the same two of the odd row.
-using Sums = float[STRIPS][TOKENS / 2];
+template <int kWidth>
+using Sums = float[STRIPS][kWidth / 2];
 using Rows = Row[STRIPS][2];
 
 // Where a consumer thread stands in its block.
@@ -29,8 +30,9 @@ DEVICE float load_bias(const Params& p, i64 index) {
   return p.bias_type == kFp16 ? fp16_to_float(bits) : __uint_as_float(u32(bits) << 16);
 }
 
+template <int kWidth>
 DEVICE void apply_scales(const Params& p, const Tile& tile, Place at, const Rows& rows, bool add_bias,
-                         Sums& sums) {
+                         Sums<kWidth>& sums) {
   float factors[STRIPS][2], biases[STRIPS][2];
 #pragma unroll
   for (int i = 0; i < STRIPS * 2; ++i) {
@@ -41,14 +43,14 @@ DEVICE void apply_scales(const Params& p, const Tile& tile, Place at, const Rows
   }
   const float* token_scales =
       p.token_scales + tile.group * p.token_scale_group_stride + tile.first_token * p.token_scale_row_stride;
-  float lane_scales[ceil_div(TOKENS, 32)];  // each lane fetches every 32nd token's, for the whole warp
+  float lane_scales[ceil_div(kWidth, 32)];  // each lane fetches every 32nd token's, for the whole warp
 #pragma unroll
-  for (int i = 0; i < ceil_div(TOKENS, 32); ++i) {
+  for (int i = 0; i < ceil_div(kWidth, 32); ++i) {
     const int token = min(32 * i + at.lane, tile.tokens - 1);
     lane_scales[i] = TOKEN_SCALES ? token_scales[token * p.token_scale_row_stride] : 1.f;
   }
 #pragma unroll
-  for (int i = 0; i < TOKENS / 4; ++i) {
+  for (int i = 0; i < kWidth / 4; ++i) {
     const int holder = i / 2 % 4 * 8 + at.token_in_fragment() + i % 2;
     const float token_scale = TOKEN_SCALES ? __shfl_sync(~0u, lane_scales[i / 8], holder) : 1.f;
 #pragma unroll
@@ -100,18 +102,19 @@ DEVICE void store_fragment(const Params& p, const Tile& tile, int token, int col
   }
 }
 
-DEVICE void store_directly(const Params& p, const Tile& tile, Place at, const Sums& sums) {
+template <int kWidth>
+DEVICE void store_directly(const Params& p, const Tile& tile, Place at, const Sums<kWidth>& sums) {
 #pragma unroll
   for (int own = 0; own < kOutStrips; ++own) {
 #pragma unroll
-    for (int i = 0; i < kWarpFragments; ++i) {
+    for (int i = 0; i < kWidth / 8; ++i) {
       store_fragment(p, tile, 8 * i + at.token_in_fragment(), at.column(tile, own), &sums[own][4 * i]);
     }
   }
 }
 
 // Hands the tile to the copy engine, so that the next tile's products overlap the writes.
-DEVICE void store_through_shared(const Params& p, const Tile& tile, Place at, const Sums& sums) {
+DEVICE void store_through_shared(const Params& p, const Tile& tile, Place at, const Sums<TOKENS>& sums) {
   const bool issues = at.warp == 0 && at.lane == 0;
   const u32 staging = shared_at(kScratchAt + at.row_group * kOutStrips * kBoxBytes);
   if (issues) bulk_wait_read<0>();
@@ -152,7 +155,7 @@ DEVICE int partial_offset(int owned, int own, int slice, int lane) {
   return kScratchAt + ((owned * STRIPS + own) * kSlices + slice) * kFragmentBytes + lane * 16;
 }
 
-DEVICE void send_partials(Place at, int slice, const Sums& sums) {
+DEVICE void send_partials(Place at, int slice, const Sums<TOKENS>& sums) {
 #pragma unroll
   for (int i = 0; i < STRIPS * kWarpFragments; ++i) {
     const int own = i / kWarpFragments;
@@ -200,18 +203,19 @@ DEVICE void store_sum_of_partials(const Params& p, const Tile& tile, int lane) {
   }
 }
 
+template <int kWidth>
 DEVICE void finish_tile(const Params& p, const Tile& tile, Place at, int slice, const Rows& rows,
-                        Sums& sums) {
-  apply_scales(p, tile, at, rows, slice == 0, sums);
+                        Sums<kWidth>& sums) {
+  apply_scales<kWidth>(p, tile, at, rows, slice == 0, sums);
   if constexpr (kSlices > 1) {
     send_partials(at, slice, sums);
     store_sum_of_partials(p, tile, at.lane);
   } else {
     apply_gate(p, sums);
-    if (STAGED_STORE && (!kGrouped || tile.tokens == TOKENS)) {
-      store_through_shared(p, tile, at, sums);  // it clips at the tensor's edge, but not at an expert's
-    } else {
-      store_directly(p, tile, at, sums);
+    if constexpr (STAGED_STORE && kWidth == TOKENS) {
+      // The copy engine clips at the tensor's edge, but not at an expert's.
+      if (!kGrouped || tile.tokens == TOKENS) return store_through_shared(p, tile, at, sums);
     }
+    store_directly<kWidth>(p, tile, at, sums);
   }
 }

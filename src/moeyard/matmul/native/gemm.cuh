@@ -3,8 +3,7 @@
 // The tensor cores compute the transpose. Weights are their register operand, decoded on the way from
 // shared memory, and tokens lie along the N axis, which steps by 8. One producer warp for each K group
 // keeps a ring of panels full; consumer warpgroups multiply them and store the tile.
-#include "epilogue.cuh"
-#include "wgmma.cuh"
+#include "multiply.cuh"
 
 // ---- Producer
 
@@ -17,20 +16,6 @@ DEVICE void prefetch_weights(const Params& p, const Slice& slice, int lane) {
     const i64 panel =
         weight_strip(p, tile, i % kTileStrips) * p.weight_panels + slice.begin + i / kTileStrips;
     bulk_prefetch_l2(p.weights + panel * kPanelBytes, kPanelBytes);
-  }
-}
-
-DEVICE void prefetch_lines(const Params& p, const Slice& slice, int thread) {
-  Tile tile;
-  if (!find_tile(p, blockIdx.x / kClusterSize, tile) || tile.first_token > 0) return;
-  const int panels = min(min(slice.end, p.weight_panels) - slice.begin, p.prefetch_panels);
-  constexpr int kThreadsPerStrip = 128 / STRIPS;
-  const u8* first =
-      p.weights +
-      (weight_strip(p, tile, thread / kThreadsPerStrip) * p.weight_panels + slice.begin) * kPanelBytes;
-  for (int at = thread % kThreadsPerStrip * p.plain_prefetch; at < panels * kPanelBytes;
-       at += kThreadsPerStrip * p.plain_prefetch) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(first + at));
   }
 }
 
@@ -81,104 +66,27 @@ DEVICE void produce(const Params& p, int k_group) {
 
 // ---- Consumers
 
-DEVICE void release_stage(u32 empty, int lane) {
-  if constexpr (MULTICAST == 1) {
-    if (lane == 0) barrier_arrive(empty);
-  } else {
-    if (lane < MULTICAST) barrier_arrive_in_block(empty, rank_in_cluster(split_rank(), lane));
+// An expert's last tile is seldom full, so it takes the narrowest instruction that covers its tokens.
+template <int kWidth = WIDTH_STEP>
+DEVICE void compute_tile(const Params& p, const Tile& tile, const Slice& slice, Ring& ring, Place at,
+                         const Reader& reader, const Rows& rows) {
+  if constexpr (kWidth < TOKENS) {
+    // The vote tells the compiler that the warp does not diverge.
+    if (__any_sync(~0u, tile.tokens > kWidth))
+      return compute_tile<kWidth + WIDTH_STEP>(p, tile, slice, ring, at, reader, rows);
   }
-}
-
-// The decode must be complete before the fence that precedes its wgmma.
-DEVICE void pin_fragment(u32 (&fragment)[4]) {
-  asm volatile("" : "+r"(fragment[0]), "+r"(fragment[1]), "+r"(fragment[2]), "+r"(fragment[3])::"memory");
-}
-
-// 16-bit operands. While the tensor cores work on a few blocks, the next one is decoded.
-template <class Types>
-DEVICE void multiply_16bit(Ring& ring, int panels, Place at, const Reader& reader, const Rows& rows,
-                           Sums& sums) {
-  constexpr int kDepth = STRIPS == 1 && TOKENS <= 32 && BLOCKS_PER_SM == 1 ? 4 : 2;  // blocks in flight
-  u32 fragments[kDepth][STRIPS][2][4];
-  u32 last_empty = 0;
-  for (int i = 0; i < panels; ++i, ring.advance()) {
-    barrier_wait(ring.full(), ring.parity);
-    Panel panel[STRIPS];
-#pragma unroll
-    for (int own = 0; own < STRIPS; ++own) panel[own].load(ring.strip(at.strip(own)), reader);
-    const u64 tokens = matrix_descriptor(ring.tokens());
-#pragma unroll
-    for (int block = 0; block < kPanelBlocks; ++block) {
-      auto& operands = fragments[block % kDepth];
-      wgmma_wait<kDepth - 1>();  // the block that had these registers is done
-      if (block == kDepth - 1 && i > 0) release_stage(last_empty, at.lane);
-#pragma unroll
-      for (int own = 0; own < STRIPS; ++own) {
-        decode_block(panel[own], block, rows[own], operands[own]);
-        pin_fragment(operands[own][0]);
-        pin_fragment(operands[own][1]);
-      }
-      wgmma_fence();
-#pragma unroll
-      for (int j = 0; j < 2 * STRIPS; ++j) {
-        const int half = j / STRIPS, own = j % STRIPS;
-        const int offset = block / 2 * kBoxBytes + block % 2 * 64 + half * 32;
-        wgmma<Types>(sums[own], operands[own][half], tokens + offset / 16);
-      }
-      wgmma_commit();
-    }
-    last_empty = ring.empty();
-  }
-  wgmma_wait<0>();
+  Sums<kWidth> sums = {};
 #pragma unroll
   for (int own = 0; own < STRIPS; ++own) pin_registers(sums[own]);
-  release_stage(last_empty, at.lane);
-}
-
-// 8-bit operands. Their tensor cores keep only about 14 bits of a sum, so each panel starts from zero
-// and is added in fp32. While one warpgroup adds, another multiplies.
-template <class Types>
-DEVICE void multiply_8bit(Ring& ring, int panels, Place at, const Reader& reader, const Rows& rows,
-                          Sums& sums) {
-  constexpr int kPieces = TOKENS > 128 ? 2 : 1;  // there are registers for 128 tokens' partial sums
-  constexpr int kPieceSums = TOKENS / 2 / kPieces;
-  float partial[kPieceSums];
-  u32 fragments[kPanelBlocks][4];
-  for (int i = 0; i < panels; ++i, ring.advance()) {
-    barrier_wait(ring.full(), ring.parity);
-#pragma unroll
-    for (int j = 0; j < STRIPS * kPieces; ++j) {
-      const int own = j / kPieces, piece = j % kPieces;
-      const u64 tokens = matrix_descriptor(ring.tokens() + piece * (kBoxBytes / kPieces));
-      Panel panel;
-      if (piece == 0) panel.load(ring.strip(at.strip(own)), reader);
-      pin_registers(partial);
-#pragma unroll
-      for (int block = 0; block < kPanelBlocks; ++block) {
-        if (piece == 0) {
-          decode_block(panel, block, rows[own], fragments[block]);
-          pin_fragment(fragments[block]);
-        }
-        if (piece == 0 || block == 0) wgmma_fence();
-        wgmma<Types>(partial, fragments[block], tokens + block * 32 / 16, block > 0);
-      }
-      wgmma_commit();
-      wgmma_wait<0>();
-      pin_registers(partial);
-      if (j == STRIPS * kPieces - 1) release_stage(ring.empty(), at.lane);
-#pragma unroll
-      for (int s = 0; s < kPieceSums; ++s) sums[own][piece * kPieceSums + s] += partial[s];
-    }
-  }
+  multiply<kWidth>(ring, slice.end - slice.begin, at, reader, rows, sums);
+  finish_tile<kWidth>(p, tile, at, slice.index, rows, sums);
 }
 
 DEVICE void consume(const Params& p, Place at) {
   const Slice slice(p, at.k_group);
-  const int panels = slice.end - slice.begin;
   const Reader reader(at.warp, at.lane);
   Ring ring(at.k_group);
   for_each_tile(p, [&](const Tile& tile) {
-    Sums sums = {};
     Rows rows;
     barrier_wait(ring.full(), ring.parity);  // the first panel brings the row tops
 #pragma unroll
@@ -187,18 +95,8 @@ DEVICE void consume(const Params& p, Place at) {
       int top;
       asm volatile("ld.shared.u8 %0, [%1];" : "=r"(top) : "r"(address) : "memory");
       rows[i / 2][i % 2].set(top);
-      pin_registers(sums[i / 2]);
     }
-    if constexpr (kOperand == kBf16) {
-      multiply_16bit<Bf16>(ring, panels, at, reader, rows, sums);
-    } else if constexpr (kOperand == kFp16) {
-      multiply_16bit<Fp16>(ring, panels, at, reader, rows, sums);
-    } else if constexpr (kWeight == kE2m1) {
-      multiply_8bit<E5m2ByE4m3>(ring, panels, at, reader, rows, sums);
-    } else {
-      multiply_8bit<E4m3>(ring, panels, at, reader, rows, sums);
-    }
-    finish_tile(p, tile, at, slice.index, rows, sums);
+    compute_tile(p, tile, slice, ring, at, reader, rows);
   });
   if constexpr (STAGED_STORE) bulk_wait_read<0>();  // shared memory must outlive the stores that read it
 }
@@ -223,20 +121,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) gemm(const
   const bool is_producer = producer >= 0 && producer < K_GROUPS;
 
   // Set-up, which overlaps the previous kernel.
-  if (p.early_trigger) let_next_kernel_start();
   if (warp == 0) init_barriers(lane);
   if (producer == 0 && lane == 0) prefetch_tensor_map(p.tokens_map);
   // No barrier is used, from here or from another block, before it exists. The fence that follows
   // their set-up is all the ordering needed; a releasing arrival would also flush the SM's writes.
   if constexpr (kClusterSize > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-  if (!kGrouped && is_producer && !p.plain_prefetch) prefetch_weights(p, Slice(p, producer), lane);
-  if (!kGrouped && producer < 0 && p.plain_prefetch)
-    prefetch_lines(p, Slice(p, warp / 4 / ROW_GROUPS), threadIdx.x % (128 * ROW_GROUPS));
+  if (!kGrouped && is_producer) prefetch_weights(p, Slice(p, producer), lane);
   if constexpr (kClusterSize > 1) cluster_wait();
   __syncthreads();
 
   wait_for_previous_kernel();
-  if (!p.early_trigger) let_next_kernel_start();
+  let_next_kernel_start();
   if constexpr (kGrouped) build_expert_table(p);
 
   if (producer >= 0) {

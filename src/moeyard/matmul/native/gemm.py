@@ -23,7 +23,10 @@ from moeyard.runtime.tensor_map import tensor_map
 _SOURCE = Path(__file__).with_name("gemm.cuh")
 _DTYPE_CODES = {dtype: TYPE_CODES[name] for dtype, name in (HALF_FORMATS | {torch.float32: "fp32"}).items()}
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
-TUNING = {"prefetch": 16 << 20, "pad": False, "early": False, "evict": True, "plain": 0}
+# Asked of L2 while the previous kernel ends. It pays only for tiles that are bound by memory: ahead of
+# a taller one, it delays the first panels.
+_PREFETCH_BYTES = 16 << 20
+_TALLEST_PREFETCHING_TILE = 32
 
 
 class _Plan(NamedTuple):
@@ -88,6 +91,8 @@ def kernel_source(
         SCATTERED=problem.output == "scattered",
         MAX_EXPERTS=shape.table_experts(problem),
         TOKENS=config.tokens,
+        WIDTH_STEP=shape.width_step(problem, config),
+        WARP_MMA=config.instruction == "mma",
         ROW_GROUPS=config.row_groups,
         STRIPS=config.strips,
         K_GROUPS=config.k_groups,
@@ -121,13 +126,12 @@ def _plan(problem: Problem, config: NativeConfig, staged: bool, paired: bool, de
         clusters = min(
             clusters, kernel.resident_clusters(**block) if config.cluster > 1 else sms * config.blocks
         )
-    if TUNING["pad"]:
-        clusters = max(clusters, sms // config.cluster)
 
     strips = ceil_div(problem.n, STRIP_ROWS)
     running_strips = min(strips, clusters * config.tile_strips * config.multicast)
     prefetch_step = running_strips * config.slices * panel_bytes(format_named(problem.w_format))
-    read_once = problem.expected_rows <= config.tokens and TUNING["evict"]
+    prefetch_bytes = _PREFETCH_BYTES if config.tokens <= _TALLEST_PREFETCHING_TILE else 0
+    read_once = problem.expected_rows <= config.tokens
     params = {
         "weight_policy": _EVICT_FIRST if read_once else _EVICT_NORMAL,
         "m": problem.m,
@@ -136,9 +140,7 @@ def _plan(problem: Problem, config: NativeConfig, staged: bool, paired: bool, de
         "strips": strips,
         "weight_panels": ceil_div(problem.k, PANEL_K),
         "token_panels": shape.token_panels(problem),
-        "prefetch_panels": TUNING["prefetch"] // prefetch_step,
+        "prefetch_panels": prefetch_bytes // prefetch_step,
         "by_counts": problem.grouping == "counts",
-        "early_trigger": TUNING["early"],
-        "plain_prefetch": TUNING["plain"],
     }
     return _Plan(kernel, block | {"grid": (clusters * config.cluster,)}, params)

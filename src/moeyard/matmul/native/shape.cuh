@@ -34,11 +34,9 @@ struct Params {
   int weight_panels;
   int token_panels;  // twice weight_panels when the tokens come as two planes
   int prefetch_panels;
-  int plain_prefetch;
   int bias_type;
   bool by_counts;
   bool index_is_int64;
-  bool early_trigger;
 };
 
 constexpr Type kWeight = Type(WEIGHT_TYPE);

@@ -7,6 +7,7 @@ from moeyard.matmul.layouts import HOPPER
 from moeyard.matmul.native import config as shape
 from moeyard.matmul.native.config import NativeConfig
 from moeyard.matmul.native.cost import estimated_us
+from moeyard.matmul.native.route import route_for
 from moeyard.matmul.space import Problem
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.device import DeviceInfo
@@ -16,6 +17,7 @@ _WARPGROUPS = ((1, 1, 2), (1, 1, 3), (1, 1, 4), (2, 1, 1), (2, 1, 2), (3, 1, 1),
 _GATED_WARPGROUPS = ((1, 2, 1), (1, 2, 2), (2, 2, 1), (3, 2, 1), (4, 2, 1))
 _CLUSTERS = ((1, 1), (1, 2), (2, 1), (2, 2), (4, 1), (8, 1))
 _LEAST_STAGES, _MOST_STAGES = 3, 16
+_TALLEST_MMA_TILE = 16  # each warp reads all the tokens for itself
 _RESERVED_SHARED_BYTES = 1024  # the system takes this much for each block
 
 
@@ -33,14 +35,15 @@ def candidates(problem: Problem, info: DeviceInfo) -> list[NativeConfig]:
     # A tile may be as tall as the expected rows, and one size more.
     heights = _TOKENS[: 2 + sum(tokens < problem.expected_rows for tokens in _TOKENS)]
     found = []
-    for tokens, warpgroups, cluster, blocks, epilogue in itertools.product(
+    for tokens, warpgroups, cluster, blocks, epilogue, instruction in itertools.product(
         heights,
         _GATED_WARPGROUPS if problem.output == "gated" else _WARPGROUPS,
         _CLUSTERS,
         (1, 2),
         ("direct", "tma"),
+        ("wgmma", "mma"),
     ):
-        config = NativeConfig(tokens, *warpgroups, *cluster, stages=0, blocks=blocks, epilogue=epilogue)
+        config = NativeConfig(tokens, *warpgroups, *cluster, 0, blocks, epilogue, instruction)
         if _is_sensible(problem, config, info) and shape.registers(problem, config):
             room = (info.shared_memory + _RESERVED_SHARED_BYTES) // blocks - _RESERVED_SHARED_BYTES
             room -= shape.shared_bytes(problem, config)
@@ -53,6 +56,13 @@ def candidates(problem: Problem, info: DeviceInfo) -> list[NativeConfig]:
 def _is_sensible(problem: Problem, config: NativeConfig, info: DeviceInfo) -> bool:
     if config.tokens < min(problem.expected_rows // 4, 64):
         return False
+    if config.instruction == "mma" and (
+        # Its sums need not round as wgmma's do.
+        config.tokens > _TALLEST_MMA_TILE
+        or problem.batch_invariant
+        or route_for(problem).operand == "fp8_row"
+    ):
+        return False
     if config.multicast > 1 and (config.tokens % 16 or config.tokens < 32):
         return False
     if config.epilogue == "tma" and (
@@ -61,10 +71,12 @@ def _is_sensible(problem: Problem, config: NativeConfig, info: DeviceInfo) -> bo
         return False
     if config.epilogue == "tma" and problem.output == "scattered":
         return False
+    blocks = shape.most_token_tiles(problem, config) * shape.row_tiles(problem, config) * config.cluster
+    if config.blocks > 1 and blocks <= info.sm_count:
+        return False  # two could land on one SM while another stays idle
     if config.slices == 1:
         return True
     # Cutting K changes the order of a row's sum. It pays only while the tiles do not fill the GPU.
     if problem.batch_invariant or config.slices > min(16, ceil_div(shape.token_panels(problem), 2)):
         return False
-    blocks = shape.most_token_tiles(problem, config) * shape.row_tiles(problem, config) * config.cluster
     return blocks <= 2 * info.sm_count
