@@ -150,6 +150,21 @@ def test_deepseek_sizes(backend, make_ranks, make_batches, assert_like_torch):
     assert all(torch.equal(out, record["out"]) for out, record in zip(outs, records.values(), strict=True))
 
 
+@pytest.mark.parametrize("max_tokens", [128, 256])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"combine_mode": "scatter"},
+        {"combine_mode": "scatter", "layout": "sorted"},
+        {"dispatch_format": "fp8_row", "combine_wire": "fp8"},
+    ],
+    ids=["scatter", "sorted scatter", "fp8"],
+)
+def test_options_at_deepseek_sizes(kernels, make_ranks, make_batches, assert_like_torch, options, max_tokens):
+    ranks = make_ranks(kernels, 8, **DEEPSEEK, max_tokens=max_tokens, **options)
+    assert_like_torch(ranks, make_batches(ranks, (max_tokens,)))
+
+
 def require_memory(gibibytes):
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < gibibytes << 30:

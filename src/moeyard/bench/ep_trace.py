@@ -12,8 +12,18 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from moeyard.bench.ep import LOCAL_WORLD, standard_config
 from moeyard.ep.api import ExpertParallel
-from moeyard.testing.ep_ranks import Batch, combine_in_halves, dispatch_in_halves, forked, launched_group, open_ranks, random_batch
-from moeyard.testing.ep_ranks import on_streams, dispatch_whole, combine_in_place
+from moeyard.testing.ep_ranks import (
+    Batch,
+    combine_in_halves,
+    combine_in_place,
+    dispatch_in_halves,
+    dispatch_whole,
+    forked,
+    launched_group,
+    on_streams,
+    open_ranks,
+    random_batch,
+)
 
 _SPANS = ("dispatch", "combine")  # the kernels' names too
 
@@ -51,7 +61,11 @@ def trace(device: torch.device, backend: str | None, tokens: int | None, rounds:
         profiler.export_chrome_trace(str(Path(folder, path.name)))
         Path(folder, path.name).replace(path)
     events = [event for event in profiler.key_averages() if event.key in _SPANS]
-    spans = [(e.key, e.count, e.device_time if has_kernels else e.cpu_time) for e in events if has_kernels or e.cpu_time]
+    spans = [
+        (e.key, e.count, e.device_time if has_kernels else e.cpu_time)
+        for e in events
+        if has_kernels or e.cpu_time
+    ]
     return Trace(path, ranks[0].backend, spans)
 
 

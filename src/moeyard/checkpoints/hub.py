@@ -35,9 +35,7 @@ def _download(model: str, revision: str | None, wanted: list[str], ignored: list
         from huggingface_hub import snapshot_download
         from huggingface_hub.utils import tqdm
     except ImportError:
-        raise RuntimeError(
-            f"{model} is not a folder, and downloads need: pip install transformers"
-        ) from None
+        raise RuntimeError(f"{model} is not a folder, and downloads need: pip install transformers") from None
 
     class DelayedBar(tqdm):
         """Stays unseen when the files are in the cache already."""

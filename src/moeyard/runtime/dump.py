@@ -25,7 +25,8 @@ from moeyard.runtime import settings
 
 VERSION = 1
 _ALIGNMENT = 256  # a saved span starts at such an offset, so that its tensors are as aligned as they were
-_P, _R = ParamSpec("_P"), TypeVar("_R")
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 _numbers = itertools.count()
 _open_calls: list[dict[str, Any]] = []
 

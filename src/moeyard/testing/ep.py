@@ -55,7 +55,7 @@ def checks(device: torch.device, backend: str) -> Iterator[Check]:
             ranks = open_ranks(config, world, device, group)
         except BackendError:
             continue
-        sizes = [tokens * rank // max(world - 1, 1) if world > 1 else tokens for rank in range(world)]
+        sizes = [tokens - tokens * rank // max(world - 1, 1) for rank in range(world)]  # the last is idle
         batches = [random_batch(config, size, device, seed) for seed, size in enumerate(sizes)]
         with contextlib.ExitStack() as stack:
             actual = transcripts([stack.enter_context(ep) for ep in ranks], batches)
