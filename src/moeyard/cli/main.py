@@ -9,10 +9,12 @@ import moeyard
 from moeyard.cli.bench import bench
 from moeyard.cli.demo import demo
 from moeyard.cli.doctor import doctor
+from moeyard.cli.explain import explain
 from moeyard.cli.generate import generate
 from moeyard.cli.output import errors
 from moeyard.cli.profile import profile
 from moeyard.cli.quantize import quantize
+from moeyard.cli.tune import tune
 from moeyard.cli.verify import verify
 
 app = typer.Typer(
@@ -20,6 +22,8 @@ app = typer.Typer(
 )
 for command in (demo, generate, quantize, verify, bench, profile, doctor):
     app.command()(command)
+app.add_typer(tune, name="tune")
+app.add_typer(explain, name="explain")
 
 
 def _print_version(asked: bool) -> None:

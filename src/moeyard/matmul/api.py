@@ -8,7 +8,7 @@ from types import ModuleType
 import torch
 
 from moeyard.formats.tensor import QuantizedTensor
-from moeyard.matmul import reference
+from moeyard.matmul import reference, selection
 from moeyard.matmul.space import HALF_FORMATS, Config, Grouping, Operands, Output, Problem
 from moeyard.matmul.weight import PackedWeight
 from moeyard.runtime import dump
@@ -170,7 +170,7 @@ def _choose_config(backend: str, problem: Problem, info: DeviceInfo, text: str |
             if str(candidate) == text:
                 return candidate
         warnings.warn(f"config {text!r} is retired or does not fit this call; choosing another", stacklevel=4)
-    return space.choose(problem, info)
+    return selection.choose(backend, problem, info).config
 
 
 @functools.cache

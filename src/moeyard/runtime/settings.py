@@ -23,6 +23,13 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "moeyard"
 
 
+def tuning_dir() -> Path:
+    """Where the user's models and pins are. Unlike the cache's files, they cannot be made again unasked."""
+    if named := os.environ.get("MOEYARD_TUNING_DIR"):
+        return Path(named).expanduser()
+    return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share").expanduser() / "moeyard"
+
+
 def debug_dump_dir() -> Path | None:
     named = os.environ.get("MOEYARD_DEBUG_DUMP")
     return Path(named).expanduser() if named else None

@@ -1,0 +1,131 @@
+"""Trains models on a table of timings, and rates their picks on shapes that they have not seen."""
+
+import collections
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from moeyard.bench.tune_shapes import Shape
+from moeyard.bench.tune_table import Table
+from moeyard.matmul import selection
+from moeyard.select.features import Engine
+from moeyard.select.model import Model, fit
+from moeyard.select.spec import ModelSpec
+
+FOLDS = 5
+
+Retimer = Callable[[Shape, set[str]], dict[str, float | None]]
+Efficiencies = dict[str, list[float]]  # best time / picked time on each shape, by who picked
+
+
+class Sample(NamedTuple):
+    """The candidates of one shape that were timed, passed their check, and are still legal."""
+
+    shape: Shape
+    kind: str
+    times_us: dict[str, float]
+    features: np.ndarray
+    analytic: str
+
+
+def samples_by_engine(table: Table) -> dict[Engine, list[Sample]]:
+    space, found = selection.space_of(table.backend), collections.defaultdict(list)
+    for shape, times in table.times_us.items():
+        problem = shape.problem(table.info)
+        timed = {
+            each: time for each in space.candidates(problem, table.info) if (time := times.get(str(each)))
+        }
+        if timed:
+            sample = Sample(
+                shape,
+                selection.kind_of(problem),
+                {str(config): time for config, time in timed.items()},
+                selection.features(problem, list(timed), table.info),
+                str(space.choose(problem, table.info)),
+            )
+            found[selection.engine_for(table.backend, problem)].append(sample)
+    if not found:
+        raise ValueError("the table has no timing of a configuration that this release offers")
+    return dict(found)
+
+
+def train(
+    table: Table, engine: Engine, samples: Sequence[Sample], rounds: int, start: Model | None = None
+) -> Model:
+    features = np.concatenate([sample.features for sample in samples])
+    times = np.array([time for sample in samples for time in sample.times_us.values()])
+    kinds, families = {each.kind for each in samples}, {each.shape.family for each in samples}
+    if start:
+        kinds, families = kinds.union(start.kinds), families.union(start.families)
+    spec = ModelSpec.of(engine, table.backend, table.kernel_version, table.info.arch)
+    return Model(spec, sorted(kinds), sorted(families), fit(engine, features, times, rounds, start))
+
+
+def cross_validated(
+    table: Table, engine: Engine, samples: Sequence[Sample], rounds: int
+) -> Iterator[tuple[Sample, str]]:
+    """Each shape with the pick of a model that saw no shape of its (N, K)."""
+    families = sorted({sample.shape.family for sample in samples})
+    if len(families) < 2:
+        raise ValueError(f"the table's {engine.name} shapes have one (N, K); holding one out needs two")
+    for fold in range(min(FOLDS, len(families))):
+        others = [sample for sample in samples if sample.shape.family not in families[fold::FOLDS]]
+        yield from held_out(train(table, engine, others, rounds), samples)
+
+
+def held_out(model: Model, samples: Sequence[Sample]) -> Iterator[tuple[Sample, str]]:
+    """The model's pick for each shape whose (N, K) it was not trained on."""
+    for sample in samples:
+        if sample.shape.family not in model.families:
+            yield sample, list(sample.times_us)[model.predict_us(sample.features).argmin()]
+
+
+def efficiencies(picks: Sequence[tuple[Sample, str]], retime: Retimer | None = None) -> Efficiencies:
+    """A baseline is rated on the shapes where its configuration was timed."""
+    totals: dict[str, float] = collections.defaultdict(float)
+    for sample, _ in picks:
+        least = min(sample.times_us.values())
+        for config, time in sample.times_us.items():
+            totals[config] += least / time
+    single = max(totals, key=totals.__getitem__)
+
+    rated = collections.defaultdict(list)
+    for sample, pick in picks:
+        pickers = {"model": pick, "analytic": sample.analytic, "best single": single}
+        best = min(sample.times_us, key=sample.times_us.__getitem__)
+        times = sample.times_us
+        if retime:  # the least of many noisy times is too low
+            again = retime(sample.shape, {best, *pickers.values()} & times.keys())
+            times = {config: time for config, time in again.items() if time}
+        for picker, config in pickers.items():
+            if config in times:
+                rated[picker].append(min(times.values()) / times[config])
+    return dict(rated)
+
+
+def summary(values: list[float]) -> dict[str, float]:
+    return {
+        "shapes": len(values),
+        "mean": statistics.fmean(values),
+        "tenth_percentile": float(np.percentile(values, 10)),
+        "worst": min(values),
+    }
+
+
+def plot(rated: dict[str, Efficiencies], path: Path) -> None:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise RuntimeError("--plot needs matplotlib, which the `plot` extra installs") from None
+
+    figure = Figure(figsize=(6 * len(rated), 4), layout="constrained")
+    for place, (engine, by_picker) in enumerate(rated.items(), 1):
+        axes = figure.add_subplot(1, len(rated), place)
+        for picker, values in by_picker.items():
+            axes.plot(np.linspace(0, 100, len(values)), 100 * np.sort(values), marker=".", label=picker)
+        axes.set(title=engine, xlabel="percentile of held-out shapes", ylabel="efficiency, %")
+        axes.legend()
+    figure.savefig(path)

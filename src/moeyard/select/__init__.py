@@ -1,0 +1,1 @@
+"""Learned kernel selection: encodings, features, models and pins. It knows no kernel."""

@@ -1,0 +1,54 @@
+"""What a model records of how it was encoded, and whether today's encoding still agrees."""
+
+from dataclasses import dataclass
+
+from moeyard.select.features import Engine
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    engine: str
+    encoding_version: int
+    feature_names: list[str]
+    vocabularies: dict[str, list[str]]
+    backend: str
+    kernel_version: str  # that was measured
+    arch: str | None = None
+
+    @classmethod
+    def of(cls, engine: Engine, backend: str, kernel_version: str, arch: str) -> "ModelSpec":
+        vocabularies = {each.category: list(each.names) for each in engine.vocabularies}
+        names = list(engine.feature_names)
+        return cls(engine.name, engine.version, names, vocabularies, backend, kernel_version, arch)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """True if there is no objection."""
+
+    objection: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.objection is None
+
+
+def encoding_accepted(spec: ModelSpec, engine: Engine, arch: str) -> Verdict:
+    """Whether every value that the model can meet on `arch` is encoded as when it was trained.
+
+    The stored vocabularies decide, so a change that forgot to raise the version is caught too.
+    """
+    if spec.arch != arch:
+        return Verdict(f"it is for {spec.arch or 'no architecture'}, not {arch}")
+    if spec.engine != engine.name:
+        return Verdict(f"it is for the {spec.engine} engine, not {engine.name}")
+    if spec.encoding_version > engine.version:
+        return Verdict(f"its encoding, version {spec.encoding_version}, is from a later release")
+    if tuple(spec.feature_names) != engine.feature_names:
+        return Verdict("it was trained on other features")
+    for vocabulary in engine.vocabularies:
+        stored = {name: code for code, name in enumerate(spec.vocabularies.get(vocabulary.category, ()))}
+        for name in vocabulary.names_on(arch):
+            if stored.get(name) != vocabulary.code(name):
+                fault = "another" if name in stored else "no"
+                return Verdict(f"it has {fault} code for the {vocabulary.category} {name!r}")
+    return Verdict()

@@ -1,0 +1,131 @@
+import dataclasses
+import shutil
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+
+from moeyard.bench.tune_shapes import Shape, standard_shapes
+from moeyard.matmul import api, selection
+from moeyard.runtime.device import H100
+from moeyard.select import pins
+
+STORED = Path(__file__).with_name("model_without_tdm.json")
+MODEL = "vector_width-triton-sm_90.json"
+PROBLEM = Shape(128, 4096, 7168).problem(H100)
+SPACE = selection.space_of("triton")
+PINNED = SPACE.candidates(PROBLEM, H100)[0]
+
+
+def pin(folder, config=str(PINNED), version=None):
+    entry = pins.Pin(version or selection.kernel_version("triton"), config)
+    pins.add(folder / "pins.json", selection.pin_key("triton", PROBLEM, H100), entry)
+
+
+def assert_analytic_with_one_warning(reason):
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        choices = {selection.choose("triton", PROBLEM, H100) for _ in range(2)}
+    assert choices == {(SPACE.choose(PROBLEM, H100), "analytic")}
+    assert len(seen) == 1 and reason in str(seen[0].message)
+
+
+@pytest.mark.parametrize("backend", selection.BACKENDS)
+def test_with_no_files_the_backend_chooses(backend):
+    for shape in list(standard_shapes(H100, "bf16", "mxfp4"))[::17]:
+        problem = shape.problem(H100)
+        expected = selection.space_of(backend).choose(problem, H100)
+        assert api._choose_config(backend, problem, H100, None) == expected
+
+
+def test_a_pin_beats_a_model_and_an_argument_beats_both(folder, restart):
+    shutil.copy(STORED, folder / MODEL)
+    assert selection.choose("triton", PROBLEM, H100).source == "model"
+    pin(folder)
+    restart()
+    assert api._choose_config("triton", PROBLEM, H100, None) == PINNED
+    named = SPACE.candidates(PROBLEM, H100)[1]
+    assert api._choose_config("triton", PROBLEM, H100, str(named)) == named
+
+
+@pytest.mark.parametrize("change", [{"batch_invariant": True}, {"a_format": "fp16"}])
+def test_pins_and_models_serve_only_the_calls_that_were_measured(change, folder):
+    shutil.copy(STORED, folder / MODEL)
+    pin(folder)
+    assert selection.choose("triton", PROBLEM._replace(**change), H100).source == "analytic"
+
+
+def test_a_pin_is_for_one_device(folder):
+    pin(folder)
+    assert selection.choose("triton", PROBLEM, dataclasses.replace(H100, name="H200")).source == "analytic"
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"), [({"version": "old"}, "tune search"), ({"config": "triton:gone"}, "does not fit")]
+)
+def test_a_stale_pin_warns_once(change, reason, folder):
+    pin(folder, **change)
+    assert_analytic_with_one_warning(reason)
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "reason"),
+    [
+        (MODEL, STORED.read_bytes()[:2000], "cut short"),
+        (MODEL, STORED.read_bytes().replace(b"Tree=0", b"Tree=7"), "checksum"),
+        (MODEL, b"\x80\x04pickle", "not JSON"),
+        (MODEL, b"[]", "not a moeyard model"),
+        ("pins.json", b"", "cut short"),
+        ("pins.json", STORED.read_bytes(), "not a moeyard pins"),
+        ("pins.json", b'{"format": "moeyard-pins", "version": 2}', "version 2"),
+        ("pins.json", b'{"format": "moeyard-pins", "version": 1, "pins": [{}]}', "list of pins"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_warns_once(name, contents, reason, folder):
+    (folder / name).write_bytes(contents)
+    assert_analytic_with_one_warning(reason)
+
+
+def test_a_model_without_lightgbm_warns_once(folder, monkeypatch):
+    shutil.copy(STORED, folder / MODEL)
+    monkeypatch.setitem(sys.modules, "lightgbm", None)
+    assert_analytic_with_one_warning("need the lightgbm package")
+
+
+def test_choosing_without_a_model_imports_no_library_for_training():
+    program = (
+        "import sys, moeyard.cli.main\n"
+        "moeyard.cli.main.app(['explain', 'gemm', '16,4096,7168', '--h100'], standalone_mode=False)\n"
+        "assert not {'lightgbm', 'pyarrow', 'matplotlib'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
+
+
+def test_explain_ranks_the_candidates_and_names_the_source(command):
+    found = command("explain", "gemm", "4,4096,7168,32", "--h100", "--capacity", 128, "--json")
+    times = [each["predicted_us"] for each in found["candidates"]]
+    assert times == sorted(times) and len(times) > 1
+    assert (found["source"], found["config"]) == ("analytic", found["candidates"][0]["config"])
+    text = command("explain", "gemm", "128,4096,7168", "--h100", "--backend", "triton", "--model", STORED)
+    assert "Chosen by a trained model" in text and "another version of these kernels" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["1,2"], "expected M,N,K"),
+        (["1,64,100"], "multiple of 32"),
+        (["1,64,64,5000"], "the limits are"),
+        (["8,64,64", "--capacity", 16], "needs a shape with experts"),
+        (["8,64,64", "--w-format", "bf16"], "--w-format is 'bf16'"),
+        (["8,64,64", "--device", "cpu"], "torch backend has no configurations"),
+        (["8,64,64", "--h100", "--model", STORED], "for the vector_width engine"),
+        (["8,64,64", "--h100", "--model", "absent.json"], "No such file"),
+    ],
+)
+def test_explain_names_what_is_wrong(arguments, message, command):
+    with pytest.raises(ValueError, match=message):
+        command("explain", "gemm", *arguments)

@@ -1,0 +1,151 @@
+import dataclasses
+import itertools
+from pathlib import Path
+
+import pytest
+
+from moeyard.bench.tune_shapes import Shape
+from moeyard.formats.numbers import FORMATS
+from moeyard.matmul import selection
+from moeyard.matmul.native.config import NativeConfig
+from moeyard.matmul.triton.space import TritonConfig
+from moeyard.runtime.device import H100
+from moeyard.select import model
+from moeyard.select.encodings import Vocabulary
+from moeyard.select.features import DENSE, GROUPED, VECTOR_WIDTH, DenseEngine
+from moeyard.select.files import UnusableFileError
+from moeyard.select.spec import ModelSpec, encoding_accepted
+from moeyard.testing.gemm import ACTIVATION_FORMATS
+
+# Two trees, fitted to invented times that favour the "tma" pipeline. Never regenerate it.
+STORED = Path(__file__).with_name("model_without_tdm.json")
+FORMAT_NAMES = ("bf16", "fp16", "mxfp4", "mxfp8", "mxfp8_e5m2", "fp8_row")
+PUBLISHED = {
+    "pipeline": ("pointers", "async", "tma", "warp_specialized", "tdm", "tdm_deep"),
+    "epilogue": ("direct", "tma", "workspace_sum", "shared_sum", "tdm"),
+    "scheduler": ("tiles", "split_k", "persistent"),
+    "output": ("plain", "gated", "scattered"),
+    "operand": ("bf16", "fp16", "fp8", "scaled"),
+    "a_format": FORMAT_NAMES,
+    "w_format": FORMAT_NAMES,
+    "grouping": ("offsets", "counts"),
+}
+
+
+def stored_model_for(arch, folder):
+    stored = model.load(STORED, VECTOR_WIDTH, "triton", "sm_90")
+    model.save(dataclasses.replace(stored, spec=dataclasses.replace(stored.spec, arch=arch)), folder / "old")
+    return folder / "old"
+
+
+def test_codes_are_only_appended():
+    for vocabulary in GROUPED.vocabularies:
+        published = PUBLISHED[vocabulary.category]
+        assert [vocabulary.code(name) for name in published] == list(range(len(published)))
+
+
+def test_an_unknown_name_is_an_error():
+    with pytest.raises(ValueError, match="the pipeline 'ping_pong' has no code"):
+        DENSE.vocabularies[0].code("ping_pong")
+
+
+@pytest.mark.parametrize("engine", [VECTOR_WIDTH, GROUPED])
+def test_derived_engines_inherit_codes_and_carry_their_own_versions(engine):
+    assert engine.vocabularies[: len(DENSE.vocabularies)] == DENSE.vocabularies
+    assert set(DENSE.feature_names) < set(engine.feature_names)
+    assert "version" in vars(type(engine))
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx950"])
+def test_a_model_from_before_tdm_still_predicts_where_there_is_no_tdm(arch, folder):
+    old = model.load(stored_model_for(arch, folder), VECTOR_WIDTH, "triton", arch)
+    assert "tdm" not in old.spec.vocabularies["pipeline"]
+    choice = selection.choose("triton", Shape(128, 4096, 7168).problem(H100), H100, old)
+    assert (choice.source, choice.config.pipeline) == ("model", "tma")
+
+
+@pytest.mark.parametrize(
+    ("stored", "wanted", "reason"),
+    [
+        ("gfx1250", "gfx1250", "no code for the pipeline 'tdm'"),
+        (None, "sm_90", "for no architecture"),
+        ("sm_90", "gfx950", "for sm_90, not gfx950"),
+    ],
+)
+def test_a_model_from_before_tdm_is_refused(stored, wanted, reason, folder):
+    with pytest.raises(UnusableFileError, match=reason):
+        model.load(stored_model_for(stored, folder), VECTOR_WIDTH, "triton", wanted)
+
+
+def test_a_forgotten_version_bump_is_caught():
+    pipeline, *others = DENSE.vocabularies
+    new = {"new": lambda arch: arch == "sm_100"}
+
+    def engine_with(traits):
+        return type("Edited", (DenseEngine,), {"vocabularies": (Vocabulary("pipeline", traits), *others)})()
+
+    def accepted(engine, arch):
+        return encoding_accepted(ModelSpec.of(DENSE, "triton", "any", arch), engine, arch)
+
+    assert accepted(engine_with(pipeline.traits | new), "sm_90")
+    assert "no code" in accepted(engine_with(pipeline.traits | new), "sm_100").objection
+    assert "another code" in accepted(engine_with(new | pipeline.traits), "sm_90").objection
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"engine": "grouped"}, {"encoding_version": 99}, {"feature_names": DENSE.feature_names[::-1]}],
+)
+def test_another_engine_release_or_feature_order_is_refused(change):
+    spec = ModelSpec.of(DENSE, "native", "any", "sm_90")
+    assert encoding_accepted(spec, DENSE, "sm_90")
+    assert not encoding_accepted(dataclasses.replace(spec, **change), DENSE, "sm_90")
+
+
+@pytest.mark.parametrize(
+    ("backend", "arch"),
+    [("native", "sm_90")]
+    + [("triton", arch) for arch in ("cpu", "sm_80", "sm_90", "sm_100", "gfx942", "gfx950", "gfx1250")],
+)
+def test_every_candidate_has_codes_that_its_architecture_has(backend, arch):
+    info, space = dataclasses.replace(H100, arch=arch), selection.space_of(backend)
+    for a_format, w_format in itertools.product(ACTIVATION_FORMATS, FORMATS):
+        problem = Shape(64, 512, 4096, 2, "offsets", a_format=a_format, w_format=w_format).problem(info)
+        if reason := space.why_unsupported(problem, info):
+            pytest.skip(reason)
+        rows = selection.features(problem, space.candidates(problem, info), info)
+        assert len({tuple(row) for row in rows}) == len(rows), "a model could not tell two candidates apart"
+        for vocabulary in GROUPED.vocabularies:
+            codes = set(rows[:, GROUPED.feature_names.index(vocabulary.category)])
+            assert codes <= set(map(vocabulary.code, vocabulary.names_on(arch)))
+
+
+def test_grouped_features_keep_their_meaning():
+    problem = Shape(24, 1024, 2048, 8, "counts", capacity=96).problem(H100)
+    config = NativeConfig(tokens=32, row_groups=2, k_groups=2, split=2, stages=3)
+    found = dict(zip(GROUPED.feature_names, selection.features(problem, [config], H100)[0], strict=True))
+    expected = {
+        "flops": 2 * 8 * 24 * 1024 * 2048,
+        "moved_bytes": 8 * (1024 * 1088 + 24 * (4096 + 2048)),
+        "tile_columns": 128,
+        "tile_fill": 0.75,
+        "steps": 4,
+        "blocks": 128,
+        "waves": 1,
+        "wave_fill": 128 / 132,
+        "products_per_sm": 32 * 128 * 1024,
+        "loaded_bytes_per_sm": 32 * 2048 + 128 * 544,
+        "buffer_fill": 0.25,
+        "spare_rows_share": 8 / 24,
+        "pipeline": 3,
+        "epilogue": 3,
+        "grouping": 1,
+    }
+    assert {name: found[name] for name in expected} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("n", "out_bytes"), [(4096, 16), (4098, 4), (4097, 2)])
+def test_vector_widths_follow_the_alignment(n, out_bytes):
+    config = TritonConfig("bf16", 16, 64, 128, 4, 2, 1, "async", "direct")
+    row = selection.features(Shape(16, n, 256).problem(H100), [config], H100)[0]
+    assert row[VECTOR_WIDTH.feature_names.index("out_vector_bytes")] == out_bytes
