@@ -2,10 +2,10 @@ import pytest
 import torch
 
 import moeyard as my
-from moeyard.matmul.fused import gated_product, scattered_product
+from moeyard.matmul.fused import can_gather, gated_product, gathered_gated_product, scattered_product
 from moeyard.matmul.space import Gate
 from moeyard.testing.accuracy import worst_row_error
-from moeyard.testing.gemm import in_format, offsets_of, random_values
+from moeyard.testing.gemm import in_format, offsets_of, random_values, select
 
 
 def setup(device, counts, n, k, a_format):
@@ -35,6 +35,21 @@ def test_gated_product_is_the_activation_of_the_product(device, counts, n, k, ga
     g, up = g.clamp(max=gate.limit), up.clamp(-gate.limit, gate.limit)
     expected = g * torch.sigmoid(gate.alpha * g) * (up + gate.up_offset)
     assert worst_row_error(gated_product(a, w, gate, **options), expected) <= 5e-3
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("a_format", ["bf16", "fp16", "fp8_row"])
+@pytest.mark.parametrize(("counts", "n", "k"), [([1, 0, 2], 384, 4128), *CASES[2:]])
+def test_gathering_gives_the_bits_of_gathered_rows(device, counts, n, k, a_format):
+    _, w, options = setup(device, counts, n, k, a_format)
+    values = random_values(50, k, device=device)
+    values[1::2] = torch.nan  # what follows each row in memory
+    a = in_format(values, a_format)
+    sources = 2 * torch.randint(25, (sum(counts),), dtype=torch.int32, device=device)
+    options |= {"expected_rows": max(counts), "batch_invariant": True}
+    assert can_gather(a_format, w, None)
+    expected = gated_product(select(a, sources), w, Gate(), **options)
+    assert torch.equal(gathered_gated_product(a, sources, w, Gate(), **options), expected)
 
 
 @pytest.mark.hopper

@@ -16,6 +16,7 @@ from moeyard.matmul.scale_range import ScaleRange
 from moeyard.matmul.space import Problem
 from moeyard.runtime.compiler import compile_kernel, compile_with_log
 from moeyard.runtime.device import H100, device_info
+from moeyard.testing.accuracy import worst_row_error
 from moeyard.testing.gemm import (
     ACTIVATION_FORMATS,
     grouped_error,
@@ -23,6 +24,7 @@ from moeyard.testing.gemm import (
     offsets_of,
     product_error,
     random_values,
+    select,
 )
 from moeyard.testing.machine_code import clobbered_wgmma_operands, disassemble
 
@@ -124,6 +126,24 @@ def test_every_grouped_configuration_over_many_waves(device, a_format):
 
 
 @pytest.mark.hopper
+@pytest.mark.parametrize("a_format", ["bf16", "fp8_row"])
+@pytest.mark.parametrize(("counts", "n", "k"), [([5, 0, 11], 384, 2080), ([700, 33, 256], 4224, 416)])
+def test_every_configuration_gathers_and_gates(device, a_format, counts, n, k):
+    w = in_format(random_values(len(counts), n, k, device=device) / 8, "mxfp4")
+    a = in_format(random_values(sum(counts), k, device=device), a_format)
+    packed, offsets = my.pack_weight(w), offsets_of(counts, device)
+    sources = torch.randperm(sum(counts), dtype=torch.int32, device=device)
+    product = my.grouped_gemm(select(a, sources), packed, offsets=offsets, out_dtype=torch.float32)
+    gate, up = product.double().chunk(2, dim=-1)
+    case, operands, out = prepare(a, packed, grouping="offsets", row_index=offsets, output="gated")
+    case = case._replace(gathered=True)
+    for config in compiled_candidates(case, device):
+        out.fill_(math.nan)
+        gemm.run(case, operands._replace(sources=sources), config)
+        assert worst_row_error(out, gate * gate.sigmoid() * up) <= 5e-3, config
+
+
+@pytest.mark.hopper
 @pytest.mark.parametrize("trait", ["split", "multicast"])
 def test_clusters_in_a_graph_give_the_bits_of_eager_calls(device, trait):
     a = random_values(64, 1024, device=device).bfloat16()
@@ -150,5 +170,6 @@ def test_clusters_in_a_graph_give_the_bits_of_eager_calls(device, trait):
 @pytest.mark.parametrize("a_format", ["bf16", "fp8_row"])
 @pytest.mark.parametrize(("rows", "experts"), [(1, 1), (8, 32), (1024, 32)])
 def test_fused_epilogues_compile_without_spills(output, a_format, rows, experts):
-    case = problem(rows, a_format=a_format, experts=experts)._replace(output=output)
+    case = problem(rows, a_format=a_format, experts=experts)
+    case = case._replace(output=output, gathered=output == "gated" and experts > 1)
     assert_compiles_cleanly(gemm.kernel_source(case, space.choose(case, H100)))

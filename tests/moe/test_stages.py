@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,6 +9,7 @@ from moeyard.formats.encode import encode
 from moeyard.moe import stages
 from moeyard.moe.spec import data_and_scales
 from moeyard.testing.accuracy import worst_row_error
+from moeyard.testing.gemm import select
 from moeyard.testing.moe import ROUNDING_LIMIT
 
 
@@ -58,6 +61,17 @@ def test_sort_moves_quantized_rows_with_their_scales(device, backend, format, be
     quantized = encode(x, format)
     result = stages.sort_by_expert(quantized if beforehand else x, ids, range(3), backend, format=format)
     assert_sorted(result, quantized, ids, range(3), 5)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("format", [None, "fp8_row"])
+@pytest.mark.parametrize("tokens", [1, 700])
+def test_sort_can_list_each_rows_token_instead(device, tokens, format):
+    x = torch.randn(tokens, 2880, dtype=torch.bfloat16, device=device)
+    ids = torch.randint(-1, 9, (tokens, 4), device=device)
+    result = stages.sort_by_expert(x, ids, range(9), "native", format=format, move=False)
+    rows = select(result.rows, result.sources[: result.offsets[-1]])
+    assert_sorted(replace(result, rows=rows), encode(x, format) if format else x, ids, range(9), tokens)
 
 
 @pytest.mark.gpu

@@ -1,7 +1,7 @@
-"""Products that do the MoE layer's next step in their epilogue. Only the native backend has them.
+"""Products that also do a step of the MoE layer, as they load or store. Only the native backend has them.
 
-Each takes the options of `grouped_gemm`, or of `gemm` without offsets and counts. Where it cannot fuse
-it launches nothing and says so, and the caller takes the steps one by one.
+Each takes the options of `grouped_gemm`, or of `gemm` without offsets and counts. Where one cannot fuse,
+the caller learns that before any launch, and takes the steps one by one.
 """
 
 from typing import Any
@@ -21,6 +21,43 @@ def gated_product(a: Activations, w: PackedWeight, gate: Gate, **options: Any) -
         return None
     problem, operands, out = call
     run(problem, operands._replace(gate=gate), "native", None)
+    return out
+
+
+def can_gather(a_format: str, w: PackedWeight, backend: str | None) -> bool:
+    """Whether `gathered_gated_product` serves such activations."""
+    if w.layout is not HOPPER or w.shape[-2] % (2 * STRIP_ROWS):
+        return False
+    experts, n, k = w.shape
+    formats = a_format, w.format, torch.bfloat16, w.layout.name, w.scale_range
+    problem = Problem(1, n, k, experts, "offsets", 1, *formats, batch_invariant=False)
+    if resolve_backend(problem, w.device, backend) != "native":
+        return False
+    from moeyard.matmul.native.route import route_for
+
+    return not route_for(problem).widen
+
+
+def gathered_gated_product(
+    a: Activations,
+    sources: torch.Tensor,
+    w: PackedWeight,
+    gate: Gate,
+    *,
+    offsets: torch.Tensor,
+    expected_rows: int,
+    backend: str | None = None,
+    **options: Any,
+) -> torch.Tensor:
+    """`gated_product(a[sources], ...)`, with no copy of those rows. Ask `can_gather` first.
+
+    The kernel trusts `sources`, which is int32, up to `offsets[-1]`.
+    """
+    problem, operands, out = prepare(a, w, grouping="offsets", row_index=offsets, output="gated", **options)
+    rows = len(sources)
+    out = out.new_empty(rows, out.shape[1])
+    problem = problem._replace(m=rows, expected_rows=max(1, min(expected_rows, rows)), gathered=True)
+    run(problem, operands._replace(out=out[None], gate=gate, sources=sources), backend or "native", None)
     return out
 
 

@@ -31,6 +31,7 @@ class Problem(NamedTuple):
     scale_range: ScaleRange
     batch_invariant: bool
     output: Output = "plain"
+    gathered: bool = False  # the rows come through `Operands.sources`; only on the native backend
 
     @property
     def flops(self) -> int:
@@ -62,6 +63,7 @@ class Operands(NamedTuple):
     row_index: torch.Tensor | None  # offsets [experts + 1] or counts [experts]; contiguous int32 or int64
     gate: Gate = Gate()
     row_addresses: torch.Tensor | None = None  # int64 [groups, m]
+    sources: torch.Tensor | None = None  # int32 [m]: the row of `a` that each row of the product takes
 
 
 @dataclass(frozen=True)

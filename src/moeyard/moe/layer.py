@@ -9,7 +9,8 @@ from moeyard.ep.batch import Dispatched
 from moeyard.formats.numbers import format_named
 from moeyard.formats.tensor import QuantizedTensor
 from moeyard.matmul.api import MAX_ROWS, gemm, grouped_gemm
-from moeyard.matmul.fused import gated_product, scattered_product
+from moeyard.matmul.fused import can_gather, gated_product, gathered_gated_product, scattered_product
+from moeyard.matmul.space import HALF_FORMATS
 from moeyard.matmul.weight import PackedWeight
 from moeyard.moe import stages
 from moeyard.moe.holder import WeightHolder
@@ -26,7 +27,7 @@ class MoE(torch.nn.Module):
     without the first axis, which every token passes through with weight 1. `activation` and `limit` are
     those of `swiglu`. `activation_format`, such as "fp8_row", quantizes what goes into each GEMM.
     `backend` serves the layer's own kernels and its GEMMs; `ep` has its own.
-    `fuse=False` keeps the activation, and the scatter to other ranks, out of the GEMMs' epilogues.
+    `fuse=False` keeps the gather, the activation and the scatter to other ranks out of the GEMMs.
     """
 
     gate_up_bias: torch.Tensor | None
@@ -134,11 +135,26 @@ class MoE(torch.nn.Module):
         backend = stages.choose(self.backend, x.device, self.hidden)
         first = 0 if self.ep is None else self.ep.rank * self.experts
         here = range(first, first + self.experts)
-        placed = stages.sort_by_expert(x, ids, here, backend, count=count, format=self.activation_format)
+        format, gate_up, bias = self.activation_format, self.gate_up.packed, self.gate_up_bias
+        a_format = x.format if isinstance(x, QuantizedTensor) else format or HALF_FORMATS[x.dtype]
+        gathers = backend == "native" and self._fuses_gate and can_gather(a_format, gate_up, self.backend)
+        placed = stages.sort_by_expert(x, ids, here, backend, count=count, format=format, move=not gathers)
         options = options | {"offsets": placed.offsets}
-        inner = self._gated(placed.rows, self.gate_up.packed, self.gate_up_bias, options)
+        if placed.sources is None:
+            inner = self._gated(placed.rows, gate_up, bias, options)
+        else:
+            inner = self._quantized(
+                gathered_gated_product(
+                    placed.rows, placed.sources, gate_up, self.activation, bias=bias, **options
+                )
+            )
         y = grouped_gemm(inner, self.down.packed, bias=self.down_bias, **options)
         return stages.weighted_sum(y, placed.positions, weights, backend, addend=addend, count=count, out=out)
+
+    @property
+    def _fuses_gate(self) -> bool:
+        # After a dispatch most rows are unused. The activation kernel skips those, and `quantize` cannot.
+        return self.fuse and (self.activation_format is None or self.ep is None)
 
     def _shared(self, x: torch.Tensor) -> torch.Tensor | None:
         if self.shared_gate_up is None or self.shared_down is None:
@@ -153,8 +169,7 @@ class MoE(torch.nn.Module):
     ) -> Rows:
         """The gate and up GEMM and the activation, in the format that the down GEMM takes."""
         rows, format = self._quantized(rows), self.activation_format
-        # After a dispatch most rows are unused. The activation kernel skips those, and `quantize` cannot.
-        if self.fuse and (format is None or self.ep is None):
+        if self._fuses_gate:
             inner = gated_product(rows, weight, self.activation, bias=bias, **options)
             if inner is not None:
                 return self._quantized(inner)

@@ -45,6 +45,9 @@ class SortedRows:
     rows: Rows  # [tokens * top_k, hidden]; those past offsets[-1] are not written
     offsets: torch.Tensor  # int32 [experts + 1]
     positions: torch.Tensor  # int32 [tokens, top_k]: each pair's row, or -1
+    sources: torch.Tensor | None = (
+        None  # int32: each row's token. With these, `rows` are the tokens, unsorted
+    )
 
 
 def data_and_scales(rows: Rows) -> tuple[torch.Tensor, torch.Tensor | None]:

@@ -58,23 +58,28 @@ def sort_by_expert(
     *,
     count: torch.Tensor | None = None,
     format: str | None = None,
+    move: bool = True,
 ) -> SortedRows:
     """Copies each token once for each of its ids that is in `experts`, quantized to `format` if named.
 
+    Without `move`, which only the native backend allows, it lists each row's token instead of copying it.
     Tokens from `count` on are ignored, and their positions are not written.
     """
     if format is not None and isinstance(x, torch.Tensor) and not _quantizes_itself(backend, format):
         x = quantize(x, format, backend=backend)
-    shape = (topk_ids.numel(), x.shape[1])
+    shape = (topk_ids.numel() if move else len(topk_ids), x.shape[1])
     rows: Rows
     if isinstance(x, QuantizedTensor):
         x = QuantizedTensor(with_aligned_rows(x.data), x.scales.contiguous(), x.format)
-        rows = empty_quantized(shape, x.format, x.device)
-    else:
+        rows = empty_quantized(shape, x.format, x.device) if move else x
+    elif format is None:
         x = with_aligned_rows(x)
-        rows = x.new_empty(shape) if format is None else empty_quantized(shape, format, x.device)
-    offsets = topk_ids.new_empty(len(experts) + 1, dtype=torch.int32)
-    result = SortedRows(rows, offsets, topk_ids.new_empty(topk_ids.shape, dtype=torch.int32))
+        rows = x.new_empty(shape) if move else x
+    else:
+        x, rows = with_aligned_rows(x), empty_quantized(shape, format, x.device)
+    indices = functools.partial(topk_ids.new_empty, dtype=torch.int32)
+    offsets = indices(len(experts) + 1)
+    result = SortedRows(rows, offsets, indices(topk_ids.shape), None if move else indices(topk_ids.numel()))
     if topk_ids.numel():
         _kernels(backend).sort_by_expert(x, topk_ids.contiguous(), count, experts.start, result)
     else:

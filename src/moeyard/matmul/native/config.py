@@ -62,13 +62,14 @@ def registers(problem: Problem, config: NativeConfig) -> Registers | None:
     else:
         needed = sums + config.strips * (24 + words) + 28
         needed += 16 * (width_step(problem, config) < config.tokens)
-    warps = config.blocks * (4 * config.consumers + config.k_groups)
+    producer_warps = 4 if problem.gathered else config.k_groups
+    warps = config.blocks * (4 * config.consumers + producer_warps)
     if needed <= _REGISTERS_PER_LANE // ceil_div(warps, 4) // 8 * 8:
-        return Registers(config.k_groups, 0, 0)
+        return Registers(producer_warps, 0, 0)
     # Registers move between whole warpgroups, within what the block was launched with.
     groups = config.consumers + 1
     pool = _REGISTERS_PER_LANE // (groups * config.blocks) // 8 * 8 * groups
-    for producer in (40, 32, 24) if config.tile_strips < 4 else (40,):
+    for producer in (40, 32, 24) if config.tile_strips < 4 and not problem.gathered else (40,):
         consumer = min(240, (pool - producer) // config.consumers // 8 * 8)
         if needed <= consumer:
             return Registers(4, consumer, producer)
@@ -104,7 +105,7 @@ def shared_bytes(problem: Problem, config: NativeConfig) -> int:
         fragments = config.row_groups * config.tokens // 2
         scratch = ceil_div(fragments, config.split) * config.strips * config.slices * _FRAGMENT_BYTES
     else:
-        out_strips = config.row_groups if problem.output == "gated" else config.tile_strips
+        out_strips = config.tile_strips // (2 if problem.output == "gated" else 1)
         scratch = out_strips * config.tokens * 128 if config.epilogue == "tma" else 0
     rings = config.k_groups * config.stages * stage_bytes(problem, config)
     return rings + scratch + 8 + 12 * table_experts(problem)

@@ -2,10 +2,10 @@
 //
 // A block's scale is folded into its elements, relative to a power of two that the whole row shares
 // and that the epilogue multiplies back in. The host picks only operands for which packing has proved
-// the fold exact. A lane serves two adjacent weight rows; `layouts.py` gives the order of the bytes.
+// the fold exact. A lane serves two weight rows; `layouts.py` gives the order of the bytes.
 #pragma once
 
-#include "shape.cuh"
+#include "tiles.cuh"
 
 DEVICE u32 permute(u32 low, u32 high, u32 selectors) {
   u32 bytes;
@@ -67,12 +67,16 @@ struct Reader {
   u32 scales_at;
   u32 bf16_table_low = held(0x30201000);
 
-  DEVICE Reader(int warp, int lane) {
+  DEVICE explicit Reader(Place at) {
+    const int lane = at.lane, row = at.row_in_strip(), slot = at.first_slot() * kStripSlotBytes;
     // A lane receives the pairs of K that two neighbouring lanes point at. The 8-bit fragment wants
     // adjacent pairs, and the 16-bit one pairs that are four apart.
     const int pair = kOperand == kE4m3 ? lane % 8 : lane % 8 / 2 + lane % 2 * 4;
-    elements_at = held(warp * (kElementBytes / 4) + lane / 8 * 128 + pair * 16);
-    scales_at = held(kElementBytes + warp * 64 + lane / 4 * 8);
+    // Each eight lanes point at one matrix. In a strip, those of even and of odd rows take turns.
+    const int matrix =
+        GATED ? (lane / 16 * 2 + row % 2) * 128 + lane / 8 % 2 * kStripSlotBytes : lane / 8 * 128;
+    elements_at = held(slot + row / 16 * (kElementBytes / 4) + matrix + pair * 16);
+    scales_at = held(slot + kElementBytes + row * kPanelBlocks);
   }
 };
 
@@ -84,7 +88,8 @@ struct Panel {
   u32 scales[2] = {0x7F7F7F7F, 0x7F7F7F7F};  // for each row, a byte for each block
   u32 bf16_table_low;
 
-  DEVICE void load(u32 slot, const Reader& reader) {
+  DEVICE void load(const Ring& ring, int own, const Reader& reader) {
+    const u32 slot = ring.strip(own);
     bf16_table_low = reader.bf16_table_low;
 #pragma unroll
     for (int i = 0; i < kPanelBlocks * kWords; i += 4) {
@@ -93,7 +98,15 @@ struct Panel {
                    : "r"(slot + reader.elements_at + i * 128)
                    : "memory");
     }
-    if constexpr (BLOCK_SCALES) {
+    if constexpr (BLOCK_SCALES && GATED) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        asm volatile("ld.shared.u32 %0, [%1];"
+                     : "=r"(scales[row])
+                     : "r"(slot + reader.scales_at + row * kStripSlotBytes)
+                     : "memory");
+      }
+    } else if constexpr (BLOCK_SCALES) {
       asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];"
                    : "=r"(scales[0]), "=r"(scales[1])
                    : "r"(slot + reader.scales_at)

@@ -2,27 +2,11 @@
 #pragma once
 
 #include "decode.cuh"
-#include "tiles.cuh"
 
-// A lane holds, for each 8 tokens: two tokens of its even weight row, then the same two of the odd row.
+// A lane holds, for each 8 tokens: two tokens of its first weight row, then the same two of its second.
 template <int kWidth>
 using Sums = float[STRIPS][kWidth / 2];
 using Rows = Row[STRIPS][2];
-
-// Where a consumer thread stands in its block.
-struct Place {
-  int k_group;
-  int row_group;
-  int warp;  // within the warpgroup
-  int lane;
-
-  DEVICE int strip(int own) const { return row_group * STRIPS + own; }
-  DEVICE int row_in_strip() const { return 16 * warp + lane / 4 * 2; }
-  DEVICE int token_in_fragment() const { return lane % 4 * 2; }
-  DEVICE int column(const Tile& tile, int own) const {
-    return first_column(tile, row_group, own) + row_in_strip();
-  }
-};
 
 DEVICE float load_bias(const Params& p, i64 index) {
   if (p.bias_type == kFp32) return static_cast<const float*>(p.bias)[index];
@@ -36,18 +20,17 @@ DEVICE void apply_scales(const Params& p, const Tile& tile, Place at, const Rows
   float factors[STRIPS][2], biases[STRIPS][2];
 #pragma unroll
   for (int i = 0; i < STRIPS * 2; ++i) {
-    const i64 matrix = GATED ? 2 * tile.expert + i / 2 : tile.expert;
-    const i64 channel = matrix * p.n + min(at.column(tile, i / 2) + i % 2, p.n - 1);
+    const i64 matrix = GATED ? 2 * tile.expert + i : tile.expert;
+    const i64 channel = matrix * p.n + min(at.column(tile, i / 2) + (GATED ? 0 : i % 2), p.n - 1);
     factors[i / 2][i % 2] = rows[i / 2][i % 2].factor() * (BLOCK_SCALES ? 1.f : p.channel_scales[channel]);
     biases[i / 2][i % 2] = add_bias && p.bias ? load_bias(p, channel) : 0.f;
   }
-  const float* token_scales =
-      p.token_scales + tile.group * p.token_scale_group_stride + tile.first_token * p.token_scale_row_stride;
+  const float* token_scales = p.token_scales + tile.group * p.token_scale_group_stride;
   float lane_scales[ceil_div(kWidth, 32)];  // each lane fetches every 32nd token's, for the whole warp
 #pragma unroll
   for (int i = 0; i < ceil_div(kWidth, 32); ++i) {
-    const int token = min(32 * i + at.lane, tile.tokens - 1);
-    lane_scales[i] = TOKEN_SCALES ? token_scales[token * p.token_scale_row_stride] : 1.f;
+    lane_scales[i] =
+        TOKEN_SCALES ? token_scales[tile.source(p, 32 * i + at.lane) * p.token_scale_row_stride] : 1.f;
   }
 #pragma unroll
   for (int i = 0; i < kWidth / 4; ++i) {
@@ -69,76 +52,90 @@ DEVICE float gated(const Params& p, float gate, float up) {
   return __fdividef(gate, 1.f + __expf(-p.gate_alpha * gate)) * (up + p.up_offset);
 }
 
-// Leaves the result in the first strip's sums.
+// Leaves each result in the place of its gate.
 template <int kCount>
 DEVICE void apply_gate(const Params& p, float (&sums)[STRIPS][kCount]) {
 #pragma unroll
-  for (int i = 0; i < (GATED ? kCount : 0); ++i) sums[0][i] = gated(p, sums[0][i], sums[STRIPS - 1][i]);
+  for (int i = 0; i < (GATED ? kCount / 2 : 0); ++i) {
+    float* gate = sums[0] + i / 2 * 4 + i % 2;
+    *gate = gated(p, gate[0], gate[2]);
+  }
 }
 
-// Stores a lane's part of a fragment: two adjacent columns of two adjacent tokens.
-DEVICE void store_fragment(const Params& p, const Tile& tile, int token, int column, const float* sums) {
-  constexpr int kBytes = kOut == kFp32 ? 4 : 2;
-  const i64 first_row = tile.group * p.out_group_stride + (tile.first_token + token) * p.out_row_stride;
+constexpr int kOutBytes = kOut == kFp32 ? 4 : 2;
+
+// Stores one token's two adjacent columns; with GATED, only the first.
+DEVICE void store_columns(u8* out, float even, float odd, bool has_odd) {
+  if constexpr (PAIRED_STORES && kOut == kFp32) {
+    *reinterpret_cast<float2*>(out) = make_float2(even, odd);
+  } else if constexpr (PAIRED_STORES) {
+    *reinterpret_cast<u32*>(out) = round_pair<kOut>(even, odd);
+  } else if constexpr (kOut == kFp32) {
+    *reinterpret_cast<float*>(out) = even;
+    if (has_odd) reinterpret_cast<float*>(out)[1] = odd;
+  } else {
+    *reinterpret_cast<u16*>(out) = round_pair<kOut>(even, odd);
+    if (has_odd) reinterpret_cast<u16*>(out)[1] = round_pair<kOut>(even, odd) >> 16;
+  }
+}
+
+// Stores a lane's part of consecutive fragments, from its `token` on.
+template <int kFragments>
+DEVICE void store_fragments(const Params& p, const Tile& tile, int token, int column, const float* sums) {
+  const int tokens = column < p.n ? tile.tokens - token : 0;
+  i64 row = tile.group * p.out_group_stride + (tile.first_token + token) * p.out_row_stride;
+  u8* out = p.out + kOutBytes * (row + column);
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    if (token + i >= tile.tokens || column >= p.n) continue;
-    const i64 row = first_row + i * p.out_row_stride;
-    u8* out = SCATTERED ? reinterpret_cast<u8*>(__ldg(p.row_addresses + row)) : p.out + kBytes * row;
-    if (SCATTERED && !out) continue;
-    out += kBytes * column;
-    const float even = sums[i], odd = sums[2 + i];
-    if constexpr (PAIRED_STORES && kOut == kFp32) {
-      *reinterpret_cast<float2*>(out) = make_float2(even, odd);
-    } else if constexpr (PAIRED_STORES) {
-      *reinterpret_cast<u32*>(out) = round_pair<kOut>(even, odd);
-    } else if constexpr (kOut == kFp32) {
-      reinterpret_cast<float*>(out)[0] = even;
-      if (column + 1 < p.n) reinterpret_cast<float*>(out)[1] = odd;
-    } else {
-      reinterpret_cast<u16*>(out)[0] = round_pair<kOut>(even, odd);
-      if (column + 1 < p.n) reinterpret_cast<u16*>(out)[1] = round_pair<kOut>(even, odd) >> 16;
+  for (int i = 0; i < 2 * kFragments; ++i) {
+    bool exists = i / 2 * 8 + i % 2 < tokens;
+    if constexpr (SCATTERED) {
+      const u64 address = exists ? __ldg(p.row_addresses + row) : 0;
+      exists = address, out = reinterpret_cast<u8*>(address) + kOutBytes * column;
     }
+    const float* pair = sums + i / 2 * 4 + i % 2;
+    if (exists) store_columns(out, pair[0], pair[2], !GATED && column + 1 < p.n);
+    const i64 step = (i % 2 ? 7 : 1) * p.out_row_stride;
+    row += step, out += kOutBytes * step;
   }
 }
 
 template <int kWidth>
 DEVICE void store_directly(const Params& p, const Tile& tile, Place at, const Sums<kWidth>& sums) {
 #pragma unroll
-  for (int own = 0; own < kOutStrips; ++own) {
-#pragma unroll
-    for (int i = 0; i < kWidth / 8; ++i) {
-      store_fragment(p, tile, 8 * i + at.token_in_fragment(), at.column(tile, own), &sums[own][4 * i]);
-    }
-  }
+  for (int own = 0; own < STRIPS; ++own)
+    store_fragments<kWidth / 8>(p, tile, at.token_in_fragment(), at.column(tile, own), sums[own]);
 }
 
 // Hands the tile to the copy engine, so that the next tile's products overlap the writes.
 DEVICE void store_through_shared(const Params& p, const Tile& tile, Place at, const Sums<TOKENS>& sums) {
-  const bool issues = at.warp == 0 && at.lane == 0;
-  const u32 staging = shared_at(kScratchAt + at.row_group * kOutStrips * kBoxBytes);
+  const int team = at.row_group / kStripsPerOutput;  // the warpgroups that fill the same columns
+  const bool issues = threadIdx.x % (128 * kStripsPerOutput) == 0;
+  const u32 staging = shared_at(kScratchAt + team * STRIPS * kBoxBytes);
   if (issues) bulk_wait_read<0>();
-  named_sync(1 + at.row_group, 128);  // the last tile has left the staging area
+  named_sync(1 + team, 128 * kStripsPerOutput);  // the last tile has left the staging area
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int token = at.token_in_fragment() + i;
     const u32 swizzled = staging + token * 128 + (at.row_in_strip() * 2 ^ token * 16);
 #pragma unroll
-    for (int j = 0; j < kOutStrips * kWarpFragments; ++j) {
+    for (int j = 0; j < STRIPS * kWarpFragments; ++j) {
       const float* fragment = &sums[j / kWarpFragments][j % kWarpFragments * 4];
-      asm volatile("st.shared.u32 [%0], %1;" ::"r"(swizzled + j * 1024),
-                   "r"(round_pair<kOut>(fragment[i], fragment[2 + i]))
-                   : "memory");
+      const u32 pair = round_pair<kOut>(fragment[i], fragment[2 + i]);
+      if constexpr (GATED) {
+        asm volatile("st.shared.u16 [%0], %1;" ::"r"(swizzled + j * 1024), "h"(u16(pair)) : "memory");
+      } else {
+        asm volatile("st.shared.u32 [%0], %1;" ::"r"(swizzled + j * 1024), "r"(pair) : "memory");
+      }
     }
   }
   fence_async_proxy();
-  named_sync(1 + at.row_group, 128);  // all four warps have written their rows
+  named_sync(1 + team, 128 * kStripsPerOutput);  // every warp has written its columns
   if (issues) {
 #pragma unroll
-    for (int own = 0; own < kOutStrips; ++own) {
+    for (int own = 0; own < STRIPS; ++own) {
       asm volatile(
           "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&p.out_map),
-          "r"(first_column(tile, at.row_group, own)), "r"(tile.first_token), "r"(tile.group),
+          "r"(at.first_column(tile, own)), "r"(tile.first_token), "r"(tile.group),
           "r"(staging + own * kBoxBytes)
           : "memory");
     }
@@ -198,8 +195,8 @@ DEVICE void store_sum_of_partials(const Params& p, const Tile& tile, int lane) {
     const Place origin = {0, int(warp / 4), int(warp % 4), lane};
     const int token = fragment % kWarpFragments * 8 + origin.token_in_fragment();
 #pragma unroll
-    for (int own = 0; own < kOutStrips; ++own)
-      store_fragment(p, tile, token, origin.column(tile, own), totals[own]);
+    for (int own = 0; own < STRIPS; ++own)
+      store_fragments<1>(p, tile, token, origin.column(tile, own), totals[own]);
   }
 }
 

@@ -4,65 +4,7 @@
 // shared memory, and tokens lie along the N axis, which steps by 8. One producer warp for each K group
 // keeps a ring of panels full; consumer warpgroups multiply them and store the tile.
 #include "multiply.cuh"
-
-// ---- Producer
-
-// Runs before the previous kernel has ended. That kernel may yet write these bytes, so they go to L2 only.
-DEVICE void prefetch_weights(const Params& p, const Slice& slice, int lane) {
-  Tile tile;
-  if (!find_tile(p, blockIdx.x / kClusterSize, tile) || tile.first_token > 0) return;
-  const int panels = min(min(slice.end, p.weight_panels) - slice.begin, p.prefetch_panels);
-  for (int i = lane; i < panels * kTileStrips; i += 32) {
-    const i64 panel =
-        weight_strip(p, tile, i % kTileStrips) * p.weight_panels + slice.begin + i / kTileStrips;
-    bulk_prefetch_l2(p.weights + panel * kPanelBytes, kPanelBytes);
-  }
-}
-
-DEVICE void load_tokens(const Params& p, const Tile& tile, int panel, const Ring& ring) {
-  constexpr int kShare = TOKENS / MULTICAST;  // each block fetches its share for all
-  const int first = multicast_rank() * kShare;
-#pragma unroll
-  for (int box = 0; box < kBoxes; ++box) {
-    const u32 destination = ring.tokens() + box * kBoxBytes + first * 128;
-    const int k = panel * kPanelK + box * (kPanelK / kBoxes), token = tile.first_token + first;
-    if constexpr (MULTICAST == 1) {
-      tensor_load(destination, p.tokens_map, k, token, tile.group, ring.full());
-    } else {
-      const u16 blocks = ((1 << MULTICAST) - 1) << rank_in_cluster(split_rank(), 0);
-      tensor_load_multicast(destination, p.tokens_map, k, token, tile.group, ring.full(), blocks);
-    }
-  }
-}
-
-// Called by one lane.
-DEVICE void produce(const Params& p, int k_group) {
-  const Slice slice(p, k_group);
-  Ring ring(k_group);
-  for_each_tile(p, [&](const Tile& tile) {
-    for (int panel = slice.begin; panel < slice.end; ++panel, ring.advance()) {
-      const bool with_tops = panel == slice.begin;
-      const int weight_panel = panel < p.weight_panels ? panel : panel - p.weight_panels;
-      barrier_wait(ring.empty(), ring.parity ^ 1);  // the stage's last readers, in all blocks, are done
-      barrier_expect(ring.full(),
-                     kTokenStageBytes + kTileStrips * (with_tops ? kStripSlotBytes : kPanelBytes));
-#pragma unroll
-      for (int strip = 0; strip < kTileStrips; ++strip) {
-        const i64 index = weight_strip(p, tile, strip);
-        const u8* source = p.weights + (index * p.weight_panels + weight_panel) * kPanelBytes;
-        bulk_load(ring.strip(strip), source, kPanelBytes, ring.full(), p.weight_policy);
-        if (with_tops)
-          bulk_load(ring.strip(strip) + kPanelBytes, p.row_tops + index * kStripRows, kStripRows,
-                    ring.full());
-      }
-      load_tokens(p, tile, panel, ring);
-    }
-  });
-  if constexpr (MULTICAST > 1) {
-    // Other blocks still signal our barriers, which must outlive that.
-    for (int i = 0; i < STAGES; ++i, ring.advance()) barrier_wait(ring.empty(), ring.parity ^ 1);
-  }
-}
+#include "producer.cuh"
 
 // ---- Consumers
 
@@ -84,14 +26,15 @@ DEVICE void compute_tile(const Params& p, const Tile& tile, const Slice& slice, 
 
 DEVICE void consume(const Params& p, Place at) {
   const Slice slice(p, at.k_group);
-  const Reader reader(at.warp, at.lane);
+  const Reader reader(at);
   Ring ring(at.k_group);
   for_each_tile(p, [&](const Tile& tile) {
     Rows rows;
     barrier_wait(ring.full(), ring.parity);  // the first panel brings the row tops
 #pragma unroll
     for (int i = 0; i < STRIPS * 2; ++i) {
-      const u32 address = ring.strip(at.strip(i / 2)) + kPanelBytes + at.row_in_strip() + i % 2;
+      const u32 address = ring.strip(at.first_slot() + (GATED ? i : i / 2)) + kPanelBytes +
+                          at.row_in_strip() + (GATED ? 0 : i % 2);
       int top;
       asm volatile("ld.shared.u8 %0, [%1];" : "=r"(top) : "r"(address) : "memory");
       rows[i / 2][i % 2].set(top);
@@ -105,7 +48,8 @@ DEVICE void consume(const Params& p, Place at) {
 
 DEVICE void init_barriers(int lane) {
   for (int stage = lane; stage < kStages; stage += 32) {
-    barrier_init(shared_at(kFullAt + 8 * stage), 1);
+    barrier_init(shared_at(kFullAt + 8 * stage),
+                 1 + GATHERED * 32 * kRingWarps);  // each gathering lane arrives too
     barrier_init(shared_at(kEmptyAt + 8 * stage), 4 * ROW_GROUPS * MULTICAST);
   }
   if (SPLIT > 1 && lane == 0) {
@@ -118,11 +62,11 @@ DEVICE void init_barriers(int lane) {
 extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) gemm(const __grid_constant__ Params p) {
   const int warp = warp_index(), lane = threadIdx.x % 32;
   const int producer = warp - kConsumerWarps;
-  const bool is_producer = producer >= 0 && producer < K_GROUPS;
+  const bool is_producer = producer >= 0 && producer < K_GROUPS * kRingWarps;
 
   // Set-up, which overlaps the previous kernel.
   if (warp == 0) init_barriers(lane);
-  if (producer == 0 && lane == 0) prefetch_tensor_map(p.tokens_map);
+  if (!GATHERED && producer == 0 && lane == 0) prefetch_tensor_map(p.tokens_map);
   // No barrier is used, from here or from another block, before it exists. The fence that follows
   // their set-up is all the ordering needed; a releasing arrival would also flush the SM's writes.
   if constexpr (kClusterSize > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
@@ -136,7 +80,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) gemm(const
 
   if (producer >= 0) {
     if constexpr (CONSUMER_REGISTERS > 0) lower_registers<PRODUCER_REGISTERS>();
-    if (is_producer && elect_one()) produce(p, producer);
+    if (is_producer && (GATHERED || elect_one()))
+      produce(p, producer / kRingWarps, producer % kRingWarps, lane);
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) raise_registers<CONSUMER_REGISTERS>();
     consume(p, Place{warp / 4 / ROW_GROUPS, warp / 4 % ROW_GROUPS, warp % 4, lane});

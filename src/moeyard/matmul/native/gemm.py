@@ -49,8 +49,12 @@ def run(problem: Problem, operands: Operands, config: NativeConfig) -> None:
     plan = _plan(problem, config, staged, paired, out.device)
     token_box = (1, config.tokens // config.multicast, 128 // tokens.element_size())
     params = {
-        "tokens_map": tensor_map(tokens, token_box, swizzle=128),
+        "tokens_map": b"" if problem.gathered else tensor_map(tokens, token_box, swizzle=128),
         "out_map": tensor_map(out, (1, config.tokens, STRIP_ROWS), swizzle=128) if staged else b"",
+        "tokens": tokens,
+        "sources": operands.sources,
+        "token_bytes": tokens.shape[-1] * tokens.element_size(),
+        "token_stride_bytes": tokens.stride(1) * tokens.element_size(),
         "weights": w.storage.data,
         "row_tops": w.row_tops,
         "channel_scales": w.storage.scales,
@@ -88,6 +92,7 @@ def kernel_source(
         TOKEN_SCALES=problem.a_format == "fp8_row",
         FOLD=route.fold,
         GATED=problem.output == "gated",
+        GATHERED=problem.gathered,
         SCATTERED=problem.output == "scattered",
         MAX_EXPERTS=shape.table_experts(problem),
         TOKENS=config.tokens,
@@ -102,7 +107,7 @@ def kernel_source(
         BLOCKS_PER_SM=config.blocks,
         STAGING_AREA=config.epilogue == "tma",
         STAGED_STORE=config.epilogue == "tma" and staged,
-        PAIRED_STORES=paired,
+        PAIRED_STORES=paired and problem.output != "gated",
         PRODUCER_WARPS=registers.producer_warps,
         CONSUMER_REGISTERS=registers.consumer,
         PRODUCER_REGISTERS=registers.producer,

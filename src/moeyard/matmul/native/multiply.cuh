@@ -12,6 +12,11 @@ DEVICE void release_stage(u32 empty, int lane) {
   }
 }
 
+DEVICE void wait_for_stage(const Ring& ring) {
+  barrier_wait(ring.full(), ring.parity);
+  if constexpr (GATHERED && !WARP_MMA) fence_async_proxy();  // gathered tokens are ordinary writes
+}
+
 // The decode must be complete before the fence that precedes its wgmma.
 DEVICE void pin_fragment(u32 (&fragment)[4]) {
   asm volatile("" : "+r"(fragment[0]), "+r"(fragment[1]), "+r"(fragment[2]), "+r"(fragment[3])::"memory");
@@ -25,10 +30,10 @@ DEVICE void multiply_16bit(Ring& ring, int panels, Place at, const Reader& reade
   u32 fragments[kDepth][STRIPS][2][4];
   u32 last_empty = 0;
   for (int i = 0; i < panels; ++i, ring.advance()) {
-    barrier_wait(ring.full(), ring.parity);
+    wait_for_stage(ring);
     Panel panel[STRIPS];
 #pragma unroll
-    for (int own = 0; own < STRIPS; ++own) panel[own].load(ring.strip(at.strip(own)), reader);
+    for (int own = 0; own < STRIPS; ++own) panel[own].load(ring, own, reader);
     const u64 tokens = matrix_descriptor(ring.tokens());
 #pragma unroll
     for (int block = 0; block < kPanelBlocks; ++block) {
@@ -77,10 +82,10 @@ DEVICE void multiply_by_warps(Ring& ring, int panels, Place at, const Reader& re
   const u32 token = at.lane % 8;
   const u32 swizzled = held(token * 128 + (at.lane / 8 ^ token) * 16);
   for (int i = 0; i < panels; ++i, ring.advance()) {
-    barrier_wait(ring.full(), ring.parity);
+    wait_for_stage(ring);
     Panel panel[STRIPS];
 #pragma unroll
-    for (int own = 0; own < STRIPS; ++own) panel[own].load(ring.strip(at.strip(own)), reader);
+    for (int own = 0; own < STRIPS; ++own) panel[own].load(ring, own, reader);
 #pragma unroll
     for (int block = 0; block < kPanelBlocks; ++block) {
       u32 weights[STRIPS][2][4];
@@ -115,13 +120,13 @@ DEVICE void multiply_8bit(Ring& ring, int panels, Place at, const Reader& reader
   float partial[kPieceSums];
   u32 fragments[kPanelBlocks][4];
   for (int i = 0; i < panels; ++i, ring.advance()) {
-    barrier_wait(ring.full(), ring.parity);
+    wait_for_stage(ring);
 #pragma unroll
     for (int j = 0; j < STRIPS * kPieces; ++j) {
       const int own = j / kPieces, piece = j % kPieces;
       const u64 tokens = matrix_descriptor(ring.tokens() + piece * (kWidth * 128 / kPieces));
       Panel panel;
-      if (piece == 0) panel.load(ring.strip(at.strip(own)), reader);
+      if (piece == 0) panel.load(ring, own, reader);
       pin_registers(partial);
 #pragma unroll
       for (int block = 0; block < kPanelBlocks; ++block) {

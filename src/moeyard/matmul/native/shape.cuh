@@ -9,8 +9,10 @@
 #include "hopper.cuh"
 
 struct Params {
-  TensorMap tokens_map;  // [groups, m, k]
+  TensorMap tokens_map;  // [groups, m, k]; not read with GATHERED
   TensorMap out_map;     // [groups, m, n]; read only with STAGED_STORE
+  const u8* tokens;
+  const int* sources;  // [m]; with GATHERED, the row of `tokens` that each row of the product takes
   const u8* weights;
   const u8* row_tops;
   const float* channel_scales;
@@ -21,6 +23,7 @@ struct Params {
   u8* out;
   i64 out_group_stride;  // strides count elements
   i64 out_row_stride;
+  i64 token_stride_bytes;
   i64 token_scale_group_stride;
   i64 token_scale_row_stride;
   u64 weight_policy;
@@ -29,6 +32,7 @@ struct Params {
   float up_offset;
   int m;
   int n;  // columns of the output; with GATED the weight has twice as many rows
+  int token_bytes;
   int experts;
   int strips;
   int weight_panels;
@@ -50,13 +54,15 @@ constexpr int kPanelBlocks = 4;  // MX blocks of 32
 constexpr int kElementBytes = kStripRows * kPanelK / (kWeight == kE2m1 ? 2 : 1);
 constexpr int kPanelBytes = kElementBytes + (BLOCK_SCALES ? kStripRows * kPanelBlocks : 0);
 constexpr int kTileStrips = ROW_GROUPS * STRIPS;
-// With GATED, a warpgroup's two strips are the gate and the up rows of the same 64 output columns.
-constexpr int kOutStrips = GATED ? 1 : STRIPS;
-static_assert(!GATED || STRIPS == 2);
+// With GATED, strips come in pairs: the gate and the up rows of the same 64 output columns.
+constexpr int kStripsPerOutput = GATED ? 2 : 1;
+static_assert(!GATED || (STRIPS == 1 && ROW_GROUPS % 2 == 0));
 constexpr int kSlices = K_GROUPS * SPLIT;
 constexpr int kClusterSize = SPLIT * MULTICAST;
 constexpr int kConsumerWarps = 4 * ROW_GROUPS * K_GROUPS;
 constexpr int kThreads = 32 * (kConsumerWarps + PRODUCER_WARPS);
+constexpr int kRingWarps = GATHERED ? PRODUCER_WARPS / K_GROUPS : 1;  // the producers of one K group
+static_assert(!GATHERED || (MULTICAST == 1 && kRingWarps % 2 == 0));
 
 // Tokens arrive in boxes whose rows are 128 bytes, the span of the swizzle.
 constexpr int kBoxes = kOperand == kE4m3 ? 1 : 2;
@@ -75,7 +81,7 @@ constexpr int kStripSlotBytes = kPanelBytes + kStripRows;  // a tile's first pan
 constexpr int kWeightStageBytes = kTileStrips * kStripSlotBytes;
 constexpr int kScratchBytes = kSlices > 1
                                   ? (kStripFragments + SPLIT - 1) / SPLIT * STRIPS * kSlices * kFragmentBytes
-                              : STAGING_AREA ? ROW_GROUPS * kOutStrips * kBoxBytes
+                              : STAGING_AREA ? kTileStrips / kStripsPerOutput * kBoxBytes
                                              : 0;
 
 constexpr int kTokensAt = 0;

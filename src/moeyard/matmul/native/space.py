@@ -14,7 +14,6 @@ from moeyard.runtime.device import DeviceInfo
 
 _TOKENS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
 _WARPGROUPS = ((1, 1, 2), (1, 1, 3), (1, 1, 4), (2, 1, 1), (2, 1, 2), (3, 1, 1), (4, 1, 1), (2, 2, 1))
-_GATED_WARPGROUPS = ((1, 2, 1), (1, 2, 2), (2, 2, 1), (3, 2, 1), (4, 2, 1))
 _CLUSTERS = ((1, 1), (1, 2), (2, 1), (2, 2), (4, 1), (8, 1))
 _LEAST_STAGES, _MOST_STAGES = 3, 16
 _TALLEST_MMA_TILE = 16  # each warp reads all the tokens for itself
@@ -37,7 +36,7 @@ def candidates(problem: Problem, info: DeviceInfo) -> list[NativeConfig]:
     found = []
     for tokens, warpgroups, cluster, blocks, epilogue, instruction in itertools.product(
         heights,
-        _GATED_WARPGROUPS if problem.output == "gated" else _WARPGROUPS,
+        _WARPGROUPS,
         _CLUSTERS,
         (1, 2),
         ("direct", "tma"),
@@ -63,7 +62,9 @@ def _is_sensible(problem: Problem, config: NativeConfig, info: DeviceInfo) -> bo
         or route_for(problem).operand == "fp8_row"
     ):
         return False
-    if config.multicast > 1 and (config.tokens % 16 or config.tokens < 32):
+    if problem.output == "gated" and (config.row_groups % 2 or config.strips > 1):
+        return False
+    if config.multicast > 1 and (config.tokens % 16 or config.tokens < 32 or problem.gathered):
         return False
     if config.epilogue == "tma" and (
         config.slices > 1 or config.tokens < 64 or problem.out_dtype.itemsize != 2

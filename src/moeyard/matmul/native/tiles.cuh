@@ -9,6 +9,12 @@ struct Tile {
   int first_token;
   int tokens;  // how many of the TOKENS belong to the expert
   int first_strip;
+
+  // The row of the activations that holds one of its tokens.
+  DEVICE int source(const Params& p, int token) const {
+    const int row = first_token + min(token, tokens - 1);
+    return GATHERED ? p.sources[row] : row;
+  }
 };
 
 // Clusters are consecutive blocks, in which those that share tokens are neighbours.
@@ -33,9 +39,24 @@ DEVICE i64 weight_strip(const Params& p, const Tile& tile, int strip) {
   return i64(tile.expert) * p.strips + (GATED ? position / 2 + position % 2 * (p.strips / 2) : position);
 }
 
-DEVICE int first_column(const Tile& tile, int row_group, int own) {
-  return (tile.first_strip / (GATED ? 2 : 1) + row_group * kOutStrips + (GATED ? 0 : own)) * kStripRows;
-}
+// Where a consumer thread stands in its block. It serves two weight rows of each of its strips, which are
+// neighbours. With GATED they are one column's gate and up rows instead, so two warpgroups share two strips.
+struct Place {
+  int k_group;
+  int row_group;
+  int warp;  // within the warpgroup
+  int lane;
+
+  DEVICE int first_slot() const { return GATED ? row_group & ~1 : row_group * STRIPS; }
+  DEVICE int row_in_strip() const {
+    return lane / 4 * 2 + (GATED ? row_group % 2 * 32 + warp / 2 * 16 + warp % 2 : 16 * warp);
+  }
+  DEVICE int token_in_fragment() const { return lane % 4 * 2; }
+  DEVICE int first_column(const Tile& tile, int own) const {
+    return (tile.first_strip + first_slot() + own) / kStripsPerOutput * kStripRows;
+  }
+  DEVICE int column(const Tile& tile, int own) const { return first_column(tile, own) + row_in_strip(); }
+};
 
 struct ExpertRows {
   int begin;

@@ -7,13 +7,6 @@
 // With a 16-bit cache the queries have the shape of a tile, and travel through a stage ahead of the keys.
 constexpr bool kQueriesUseStage = !kByteCache;
 
-// Without `present` it writes zeros and reads nothing.
-DEVICE void copy_16_bytes(u32 destination, const u8* source, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
-               "r"(present ? 16 : 0)
-               : "memory");
-}
-
 // Copies kBytes of each of the warp's 16 rows into chunks. Lanes r and r + 16 hold row r's address.
 template <int kBytes>
 DEVICE void gather_part(u32 chunks, const u8* own_row, u32 present_rows) {

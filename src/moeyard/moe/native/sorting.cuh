@@ -1,8 +1,9 @@
-// A stable counting sort by expert that also moves the rows, in one launch.
+// A stable counting sort by expert, in one launch.
 //
-// Each block owns a run of tokens. It counts every id itself, which is cheap beside moving rows, and
-// spares the blocks from waiting on each other. It then reads each of its tokens once, and writes it
-// to the row of each of its experts. With few tokens, the blocks along y share those writes.
+// Each block owns a run of tokens. It counts every id itself, which spares the blocks from waiting on each
+// other. With `sources` it then lists each row's token, and any quantized rows stay in the tokens' order.
+// Without, it reads each of its tokens once, and writes it to the row of each of its experts. With few
+// tokens, the blocks along y share those writes.
 //
 // Macros: VECTORS (of a row, for each thread), QUANTIZE (to "fp8_row"), TYPE (what is quantized),
 // MAX_EXPERTS.
@@ -17,6 +18,7 @@ struct SortParams {
   void* row_scales;
   int* offsets;
   int* positions;
+  int* sources;  // may be null
   i64 x_stride;  // in vectors
   int row_vectors;
   int scale_bytes;  // of a row of x_scales
@@ -96,8 +98,8 @@ DEVICE void write_rows(const SortParams& p, const Token& part, int token, const 
     for (int held = 0; held < VECTORS; ++held)
       codes[held] = encoder.encode(part.vectors[held].widened(TYPE).values);
   }
-  for (int slot = blockIdx.y; slot < p.top_k; slot += gridDim.y) {
-    const i64 row = rows[slot];
+  for (int slot = blockIdx.y; slot < (p.sources ? 1 : p.top_k); slot += gridDim.y) {
+    const i64 row = p.sources ? token : rows[slot];
     if (row < 0) continue;
 #pragma unroll
     for (int held = 0; held < VECTORS; ++held) {
@@ -166,6 +168,7 @@ extern "C" __global__ void __launch_bounds__(512) moe_sort(const __grid_constant
     if (threadIdx.x < 32) {
       const int row = rows[turn][threadIdx.x] = claim_row(part.expert, next_row);
       if (threadIdx.x < p.top_k && blockIdx.y == 0) p.positions[token * p.top_k + threadIdx.x] = row;
+      if (p.sources && row >= 0) p.sources[row] = token;
     }
     if constexpr (QUANTIZE) share_largest(part.vectors, TYPE, largest_by_warp[turn]);
     __syncthreads();  // shares the token's rows and its largest magnitudes

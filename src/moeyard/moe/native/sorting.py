@@ -33,6 +33,8 @@ def sort_by_expert(
     quantize = scales is None and row_scales is not None
     row_vectors = data.shape[1] * data.element_size() // VECTOR_BYTES
     threads, vectors = block_for_row(row_vectors)
+    if result.rows is x:
+        scales, row_vectors, threads, vectors = None, 0, 0, 1
     params = {
         "x": data,
         "x_scales": scales,
@@ -42,6 +44,7 @@ def sort_by_expert(
         "row_scales": row_scales,
         "offsets": result.offsets,
         "positions": result.positions,
+        "sources": result.sources,
         "x_stride": data.stride(0) * data.element_size() // VECTOR_BYTES,
         "row_vectors": row_vectors,
         "scale_bytes": 0 if scales is None else scales.shape[1] * scales.element_size(),
@@ -54,5 +57,8 @@ def sort_by_expert(
     }
     kernel = load_kernel(source(vectors, quantize, float_type(data) if quantize else 0), data.device)
     sms = device_info(data.device).sm_count
-    grid = (min(tokens, BLOCKS_PER_SM * sms), min(top_k, max(sms // tokens, 1)))
+    grid = (
+        min(tokens, BLOCKS_PER_SM * sms),
+        min(top_k, max(sms // tokens, 1)) if result.sources is None else 1,
+    )
     kernel.launch(params, grid=grid, threads=max(threads, LEAST_THREADS), overlap=True)

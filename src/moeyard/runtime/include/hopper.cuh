@@ -92,6 +92,15 @@ DEVICE void barrier_arrive_in_block(u32 barrier, u32 rank) {
                : "memory");
 }
 
+// ---- Copies by one thread
+
+// Without `present` it writes zeros and reads nothing.
+DEVICE void copy_16_bytes(u32 destination, const u8* source, bool present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(present ? 16 : 0)
+               : "memory");
+}
+
 // ---- Bulk copies. Addresses and sizes are multiples of 16 bytes; coordinates come innermost first.
 
 // L2 policies, as `createpolicy` would encode them.

@@ -1,0 +1,104 @@
+// The producers, which keep each K group's ring full of weight panels and tokens.
+#pragma once
+
+#include "tiles.cuh"
+
+// Runs before the previous kernel has ended. That kernel may yet write these bytes, so they go to L2 only.
+DEVICE void prefetch_weights(const Params& p, const Slice& slice, int lane) {
+  Tile tile;
+  if (!find_tile(p, blockIdx.x / kClusterSize, tile) || tile.first_token > 0) return;
+  const int panels = min(min(slice.end, p.weight_panels) - slice.begin, p.prefetch_panels);
+  for (int i = lane; i < panels * kTileStrips; i += 32) {
+    const i64 panel =
+        weight_strip(p, tile, i % kTileStrips) * p.weight_panels + slice.begin + i / kTileStrips;
+    bulk_prefetch_l2(p.weights + panel * kPanelBytes, kPanelBytes);
+  }
+}
+
+DEVICE void load_tokens(const Params& p, const Tile& tile, int panel, const Ring& ring) {
+  constexpr int kShare = TOKENS / MULTICAST;  // each block fetches its share for all
+  const int first = multicast_rank() * kShare;
+#pragma unroll
+  for (int box = 0; box < kBoxes; ++box) {
+    const u32 destination = ring.tokens() + box * kBoxBytes + first * 128;
+    const int k = panel * kPanelK + box * (kPanelK / kBoxes), token = tile.first_token + first;
+    if constexpr (MULTICAST == 1) {
+      tensor_load(destination, p.tokens_map, k, token, tile.group, ring.full());
+    } else {
+      const u16 blocks = ((1 << MULTICAST) - 1) << rank_in_cluster(split_rank(), 0);
+      tensor_load_multicast(destination, p.tokens_map, k, token, tile.group, ring.full(), blocks);
+    }
+  }
+}
+
+// Copies a tile's tokens from wherever they lie into the swizzle that the copy engine uses. Eight lanes share
+// a row, and the ring's warps take turns with four rows each.
+struct Gather {
+  static constexpr int kRowsInTurn = 4 * kRingWarps, kTurns = ceil_div(TOKENS, kRowsInTurn);
+  int sources[ceil_div(kTurns, 8)];  // a warp's lanes hold those of eight turns
+  int first_row;
+  int unit;
+
+  DEVICE Gather(const Params& p, const Tile& tile, int warp, int lane)
+      : first_row(4 * warp + lane / 8), unit(lane % 8) {
+#pragma unroll
+    for (int i = 0; i < ceil_div(kTurns, 8); ++i)
+      sources[i] = tile.source(p, (8 * i + lane / 4) * kRowsInTurn + 4 * warp + lane % 4);
+  }
+
+  // Absent tokens, and what lies past K, become zeros.
+  DEVICE void load_tokens(const Params& p, const Tile& tile, int panel, const Ring& ring) const {
+    const int byte = panel * kBoxes * 128 + unit * 16;
+    const u32 first = ring.tokens() + first_row * 128 + (unit ^ first_row % 8) * 16;
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const u32 source = __shfl_sync(~0u, sources[turn / 8], turn % 8 * 4 + first_row % 4);
+      const u8* row = p.tokens + byte + u64(source) * p.token_stride_bytes;
+      if (TOKENS < kRowsInTurn && first_row >= TOKENS) break;
+#pragma unroll
+      for (int box = 0; box < kBoxes; ++box) {
+        copy_16_bytes(first + turn * kRowsInTurn * 128 + box * kBoxBytes, row + box * 128,
+                      first_row < tile.tokens - turn * kRowsInTurn && byte < p.token_bytes - box * 128);
+      }
+    }
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(ring.full()) : "memory");
+  }
+};
+
+DEVICE void load_weights(const Params& p, const Tile& tile, int panel, bool with_tops, const Ring& ring) {
+  const int weight_panel = panel < p.weight_panels ? panel : panel - p.weight_panels;
+  barrier_expect(ring.full(), (GATHERED ? 0 : kTokenStageBytes) +
+                                  kTileStrips * (with_tops ? kStripSlotBytes : kPanelBytes));
+#pragma unroll
+  for (int strip = 0; strip < kTileStrips; ++strip) {
+    const i64 index = weight_strip(p, tile, strip);
+    const u8* source = p.weights + (index * p.weight_panels + weight_panel) * kPanelBytes;
+    bulk_load(ring.strip(strip), source, kPanelBytes, ring.full(), p.weight_policy);
+    if (with_tops)
+      bulk_load(ring.strip(strip) + kPanelBytes, p.row_tops + index * kStripRows, kStripRows, ring.full());
+  }
+}
+
+// Called by one lane, or with GATHERED by all of the ring's warps.
+DEVICE void produce(const Params& p, int k_group, int warp, int lane) {
+  const Slice slice(p, k_group);
+  Ring ring(k_group);
+  for_each_tile(p, [&](const Tile& tile) {
+    const Gather gather(p, tile, warp, lane);
+    for (int panel = slice.begin; panel < slice.end; ++panel, ring.advance()) {
+      barrier_wait(ring.empty(), ring.parity ^ 1);  // the stage's last readers, in all blocks, are done
+      if (!GATHERED || (warp == 0 && elect_one())) load_weights(p, tile, panel, panel == slice.begin, ring);
+      if constexpr (GATHERED) {
+        gather.load_tokens(p, tile, panel, ring);
+      } else {
+        load_tokens(p, tile, panel, ring);
+      }
+    }
+  });
+  if constexpr (GATHERED)
+    asm volatile("cp.async.wait_all;" ::: "memory");  // a thread must outlive its copies
+  if constexpr (MULTICAST > 1) {
+    // Other blocks still signal our barriers, which must outlive that.
+    for (int i = 0; i < STAGES; ++i, ring.advance()) barrier_wait(ring.empty(), ring.parity ^ 1);
+  }
+}
