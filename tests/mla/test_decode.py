@@ -1,4 +1,5 @@
 import math
+import warnings
 
 import pytest
 import torch
@@ -6,7 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import moeyard as my
-from moeyard.mla.registry import HOPPER_WIDTHS
+from moeyard.mla.registry import HOPPER_WIDTHS, Case, find_variant
+from moeyard.mla.space import Problem, candidates
+from moeyard.mla.splits import SplitRule
+from moeyard.runtime.device import device_info
 from moeyard.testing.mla_inputs import Inputs, Shape
 
 FORMATS = [("bf16", "bf16"), ("bf16", "fp8"), ("fp8", "fp8"), ("bf16", "fp8_656")]
@@ -100,6 +104,22 @@ def test_large_batches_and_long_contexts_repeat_their_bits(device, backend, leng
     result = inputs.run(backend=backend)
     assert_close(inputs, result, range(0, len(lengths), 13))
     assert all(same_bits(result, inputs.run(backend=backend)) for _ in range(5))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("q", "cache"), [*FORMATS, ("fp16", "fp16")])
+@pytest.mark.parametrize("page_size", [16, 64])
+def test_every_kernel_shape(device, page_size, q, cache):
+    inputs = Inputs(
+        Shape((3000, 0, 70, 1, 900), 60, (2, 1, 2, 1, 2), q, cache, page_size=page_size, spread=4), device
+    )
+    case = Case("sm_90", q, cache, (512, 64), heads=60, queries=2)
+    problem = Problem(case, 5, page_size, 4096, SplitRule())
+    configs = candidates(problem, find_variant("native", case), device_info(device))
+    # The last has the fewest parts, which leaves some requests whole.
+    for config in {(each.rows, each.cluster): each for each in configs}.values():
+        with warnings.catch_warnings(action="error"):
+            assert_close(inputs, inputs.run(backend="native", config=str(config)))
 
 
 @formats

@@ -85,15 +85,20 @@ def choose_config(problem: Problem, variant: Variant, info: DeviceInfo, named: s
     return legal[0]
 
 
+def is_query_major(case: Case, rows: int) -> bool:
+    """Whether the Hopper kernel puts query rows on the tensor cores' M axis, rather than tokens."""
+    return case.cache in HALF and rows == 64
+
+
 def hopper_shared_bytes(case: Case, rows: int, stages: int) -> int:
     """An upper bound, which the kernel checks as it compiles."""
-    latent = case.widths[0]
-    if case.cache in HALF:
-        return (stages * (latent // 64 + 1) + 1) * _CHUNK_BYTES + 3072
-    scaled = case.cache == "fp8_656"
-    stage = (latent // 128 + 1) * _CHUNK_BYTES + 1024 * scaled
-    query_chunks = latent // (128 if case.q == "fp8" and not scaled else 64) + 1 + scaled
-    return stages * (stage + 1088) + rows * (128 * query_chunks + 56) + 1024 & ~15
+    latent, scaled = case.widths[0], case.cache == "fp8_656"
+    stage = (latent // (64 if case.cache in HALF else 128) + 1) * _CHUNK_BYTES + 1024 * scaled
+    if is_query_major(case, rows):
+        return stages * stage + _CHUNK_BYTES + 3072
+    query_chunks = latent // (128 if case.q == case.cache == "fp8" else 64) + 1 + scaled
+    row = 128 * query_chunks + (88 if case.cache in HALF else 56)
+    return stages * (stage + 1088) + rows * row + 1024 & ~15
 
 
 def _part_counts(problem: Problem, most: int) -> list[int]:
@@ -106,46 +111,59 @@ def _part_counts(problem: Problem, most: int) -> list[int]:
 
 
 def _native(problem: Problem, variant: Variant, info: DeviceInfo) -> list[Config]:
-    case, is_half = problem.case, problem.case.cache in HALF
     configs = []
-    for rows in [64] if is_half else _fp8_row_counts(problem, info):
-        row_tiles = ceil_div(problem.rows, rows)
-        depths = [
-            n for n in range(3, _MOST_STAGES + 1) if hopper_shared_bytes(case, rows, n) <= info.shared_memory
-        ]
-        if rows > 32 or case.widths[0] < 512 or case.q != case.cache or not problem.has_whole_tiles:
-            depths.reverse()  # otherwise three keep memory busy, and more measured slower
+    for rows in _row_counts(problem, info):
+        row_tiles, query_major = ceil_div(problem.rows, rows), is_query_major(problem.case, rows)
         clusters = [1]
         if problem.has_whole_tiles and row_tiles % 2 == 0:
-            clusters = [1, 2] if is_half and (row_tiles > 2 or problem.tiles < 8 * info.sm_count) else [2, 1]
+            is_short = problem.tiles < 8 * info.sm_count
+            clusters = [1, 2] if query_major and (row_tiles > 2 or is_short) else [2, 1]
         counts = _part_counts(problem, info.sm_count // row_tiles)
-        if is_half:
+        if query_major:
             # A part should read several times what its piece writes.
             counts.insert(0, max(min(counts[0], problem.tiles * 16 // min(max(problem.rows, 16), rows)), 1))
         prefetches = [0]
         if problem.has_whole_tiles:
-            prefetches = [2, 0] if rows == 16 and case.q == case.cache == "fp8" else [0, 2]
+            prefetches = [2, 0] if _leaves_room(problem.case, rows) else [0, 2]
+        depths = _depths(problem, rows, info)
         for stages, cluster, prefetch, parts in itertools.product(depths, clusters, prefetches, counts):
             configs.append(Config(variant.name, rows, parts, stages, cluster, prefetch))
     return configs
 
 
-def _fp8_row_counts(problem: Problem, info: DeviceInfo) -> list[int]:
+def _leaves_room(case: Case, rows: int) -> bool:
+    """Whether a block can start beside the kernel ahead of it, which is when a prefetch pays."""
+    return rows <= 32 if case.cache in HALF else rows == 16 and case.q == case.cache
+
+
+def _depths(problem: Problem, rows: int, info: DeviceInfo) -> list[int]:
+    case = problem.case
+    fitting = [
+        n for n in range(2, _MOST_STAGES + 1) if hopper_shared_bytes(case, rows, n) <= info.shared_memory
+    ]
+    depths = fitting[1:] or fitting
+    # For the lightest kernels three stages keep memory busy, and more measured slower.
+    is_light = rows <= 32 and case.widths[0] == 512 and case.q == case.cache and problem.has_whole_tiles
+    return depths if is_light else depths[::-1]
+
+
+def _row_counts(problem: Problem, info: DeviceInfo) -> list[int]:
     """First the fewest rows that give the fewest row tiles, among those that leave a part enough to read."""
-    # Scales take registers, and so does gathering beside a scorer that widens the keys.
-    most = (
-        32
-        if problem.case.cache == "fp8_656"
-        else 64
-        if problem.has_whole_tiles or problem.case.q == "fp8"
-        else 48
-    )
+    case = problem.case
+    if case.cache in HALF:
+        counts = [16, 32, 64]
+        if problem.rule.most_pieces:  # the two kernels order their sums differently
+            counts = counts[:2] if case.heads <= 32 else counts[2:]
+    elif case.cache == "fp8_656":
+        counts = [16, 32]  # scales take registers, and so does gathering beside a scorer that widens keys
+    else:
+        counts = [16, 32, 48, 64] if problem.has_whole_tiles or case.q == "fp8" else [16, 32, 48]
 
     def cost(rows: int) -> tuple[bool, int, int]:
         row_tiles = ceil_div(problem.rows, rows)
         return rows > 16 and 8 * problem.tiles * row_tiles < (rows - 8) * info.sm_count, row_tiles, rows
 
-    return sorted(range(16, most + 1, 16), key=cost)
+    return sorted(counts, key=cost)
 
 
 def _portable(problem: Problem, variant: Variant, info: DeviceInfo) -> list[Config]:

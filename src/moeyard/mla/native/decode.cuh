@@ -3,15 +3,15 @@
 // 256 output columns each. A fourth, if there are registers for it, loads the tiles.
 #include "loader.cuh"
 
-#if CACHE <= 1
-#include "half_cache.cuh"
+#if CACHE <= 1 && ROWS == 64
+#include "query_major.cuh"
 #else
-#include "fp8_values.cuh"
+#include "key_major.cuh"
 #endif
 
-// The smallest kernel needs no more than 96 registers a thread. Bounds for a fifth warpgroup hold it to
+// The smallest kernels need no more than 96 registers a thread. Bounds for a fifth warpgroup hold them to
 // that, which leaves room on each SM for the merge, so that neither waits for the other's blocks to leave.
-constexpr bool kLight = kCache == kFp8 && kQuery == kFp8 && kRows == 16 && !kGather;
+constexpr bool kLight = kQuery == kCache && kRows <= (kByteCache ? 16 : 32) && !(kGather && kByteCache);
 constexpr int kRegistersAtLaunch = 65536 / kThreads / 8 * 8;
 constexpr int kLoaderRegisters = 512 - kScorerRegisters - 2 * kValueRegisters;
 
@@ -64,10 +64,10 @@ extern "C" __global__ void __launch_bounds__(kLight ? kThreads + kGroupThreads :
     set_registers<kScorerRegisters>();
     Stage stage;
     for_each_segment([&](const Segment& segment) { score_segment(p, segment, stage); });
-  } else if (role <= 2 || !kByteCache) {
+  } else if (role <= 2 || !kKeyMajor) {
     set_registers<kValueRegisters>();
     if (role - 1 < kValueGroups) sum_values(p);
-  } else if constexpr (kByteCache) {
+  } else if constexpr (kKeyMajor) {
     set_registers<kLoaderRegisters>();
     Loader loader;
     loader.start(p);

@@ -10,7 +10,7 @@ from moeyard.mla.call import DecodeCall
 from moeyard.mla.layouts import DTYPES, Rows
 from moeyard.mla.native.elements import ELEMENT_CODES, indices, scales, strided
 from moeyard.mla.registry import Case
-from moeyard.mla.space import Config, Problem, hopper_shared_bytes
+from moeyard.mla.space import Config, Problem, hopper_shared_bytes, is_query_major
 from moeyard.mla.splits import TILE
 from moeyard.runtime.arithmetic import ceil_div, next_power_of_two
 from moeyard.runtime.checks import with_aligned_rows
@@ -68,7 +68,7 @@ def decode(call: DecodeCall, problem: Problem, config: Config) -> None:
     load_kernel(decode_source(case, config, problem.page_size, gather, not rule.most_pieces), device).launch(
         params,
         grid=(row_tiles, config.parts),
-        threads=384 if case.cache in ("bf16", "fp16") else 512,
+        threads=384 if is_query_major(case, config.rows) else 512,
         shared_bytes=hopper_shared_bytes(case, config.rows, config.stages),
         cluster=(config.cluster,),
         overlap=True,
@@ -105,7 +105,6 @@ def merge_source(latent: int, ways: int) -> KernelSource:
         LATENT=latent,
         WAYS=ways,
         THREADS=_MERGE_THREADS,
-        REHEARSE=0,
     )
 
 

@@ -1,13 +1,11 @@
-// The value warpgroups for fp8 caches. They compute the transposed output: values are widened to fp16 and
-// transposed on their way through registers, and so the sums are true fp32 ones.
+// The key-major value product over an fp8 cache. Values are widened to fp16 and transposed on their way
+// through registers, and so the sums are true fp32 ones.
 //
 // Lane l of warp w owns 8 neighbouring columns, from 64w + 8 (l / 4) of its group's 256. They are its upper
 // and lower M row in each of four products.
 #pragma once
 
-#include "fp8_scores.cuh"
-
-using Sums = float[4][kLogits];
+#include "key_major_scores.cuh"
 
 DEVICE int own_column() {
   return value_group() * kGroupColumns + 64 * warp_in_group() + lane_index() / 4 * 8;
@@ -23,21 +21,11 @@ DEVICE void widen_columns(u32 (&values)[2][4], int token_half, u32 even_token, u
 
 DEVICE void add_tile(Sums& sums, const Stage& stage) {
   const Handover& handover = workspace().handovers[stage.index()];
-  if (handover.rescaled) {
-#pragma unroll
-    for (int i = 0; i < kLogits; ++i) {
-      const float rescale = handover.rescale[query_row(i / 4 * 2 + i % 2)];
-#pragma unroll
-      for (auto& product : sums) product[i] *= rescale;
-    }
-  }
   const int column = own_column(), token = lane_index() % 4 * 2;
   const u8* chunk = stage.data() + column / 128 * kChunkBytes + column % 16;
   const u8* rows[2] = {chunk + swizzled(token, column % 128 / 16),
                        chunk + swizzled(token + 1, column % 128 / 16)};
   const u64 weights = matrix_descriptor(stage.address() + kTailOffset);
-#pragma unroll
-  for (auto& product : sums) pin_registers(product);
 
   // Two products are prepared while the other two are on the tensor cores.
   u32 values[2][2][4];
@@ -72,8 +60,6 @@ DEVICE void add_tile(Sums& sums, const Stage& stage) {
     }
   }
   wgmma_wait<0>();
-#pragma unroll
-  for (auto& product : sums) pin_registers(product);
 }
 
 DEVICE void store_result(const Sums& sums, const Params& p, const Segment& segment, const Stage& stage) {
@@ -92,18 +78,4 @@ DEVICE void store_result(const Sums& sums, const Params& p, const Segment& segme
     __stcg(reinterpret_cast<uint4*>(segment.result_row(p, row) + 2 * own_column()),
            uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
   }
-}
-
-DEVICE void sum_values(const Params& p) {
-  Stage stage;
-  for_each_segment([&](const Segment& segment) {
-    Sums sums = {};
-#pragma unroll 1
-    for (int left = segment.tiles; left > 0; --left, stage.advance()) {
-      stage.wait_until_scored();
-      add_tile(sums, stage);
-      if (left == 1) store_result(sums, p, Segment(segment), stage);
-      stage.release();
-    }
-  });
 }

@@ -4,8 +4,9 @@
 
 #include "pipeline.cuh"
 
-// With a 16-bit cache the queries have the shape of a tile, and travel through a stage ahead of the keys.
-constexpr bool kQueriesUseStage = !kByteCache;
+// In the query-major kernel the queries have the shape of a tile, and travel through a stage ahead of the
+// keys.
+constexpr bool kQueriesUseStage = !kKeyMajor;
 
 // Copies kBytes of each of the warp's 16 rows into chunks. Lanes r and r + 16 hold row r's address.
 template <int kBytes>

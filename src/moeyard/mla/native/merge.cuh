@@ -110,7 +110,6 @@ struct alignas(16) Merged {
   }
 };
 
-// With the last piece before the first, it touches no global memory.
 DEVICE void merge_request(const Params& p, int2 pieces, Range queries) {
   if (pieces.x == pieces.y) return;  // the decode kernel wrote the result itself
   const u32 way = threadIdx.x / kUnitsInBlock, units = queries.count * p.heads * kUnitsInRow;
@@ -120,14 +119,12 @@ DEVICE void merge_request(const Params& p, int2 pieces, Range queries) {
               unit = index % kUnitsInRow;
     Merged merged = Merged::empty();
 #pragma unroll 1
-    for (int first_piece = pieces.x; first_piece <= max(pieces.x, pieces.y);
-         first_piece += kWays * kInFlight) {
+    for (int first_piece = pieces.x; first_piece <= pieces.y; first_piece += kWays * kInFlight) {
       merged.add_pieces(p, {pieces.x, index < units ? pieces.y : -1}, first_piece + way, row, unit);
     }
     if constexpr (kWays > 1) merged.join_ways();
     const QueryRow place(p, row);
-    if (way == 0 && index < units && pieces.x < pieces.y)
-      merged.store(p, queries.start + place.query, place.head, unit);
+    if (way == 0 && index < units) merged.store(p, queries.start + place.query, place.head, unit);
   }
 }
 
@@ -144,23 +141,15 @@ DEVICE void clear_tokens(const Params& p, int first, int end) {
 extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
     mla_merge(const __grid_constant__ Params p) {
   let_next_kernel_start();
-  // The first round is a rehearsal with no pieces. It fetches this code while the decode kernel still runs.
-  bool is_real = !REHEARSE;
-  if (is_real) wait_for_previous_kernel();
+  wait_for_previous_kernel();
 #pragma unroll 1
-  for (int request = blockIdx.y; request < p.batch;) {
-    const Range queries = is_real ? queries_of(p, request) : Range{0, 1};
-    merge_request(p, is_real ? __ldcg(p.pieces + request) : int2{1, 0}, queries);
-    if (!is_real) {
-      wait_for_previous_kernel();
-      is_real = true;
-      continue;
-    }
+  for (int request = blockIdx.y; request < p.batch; request += gridDim.y) {
+    const Range queries = queries_of(p, request);
+    merge_request(p, __ldcg(p.pieces + request), queries);
     if (p.qo_indptr) {
       if (request == 0) clear_tokens(p, 0, queries.start);
       const int next = request + 1 < p.batch ? queries_of(p, request + 1).start : p.tokens;
       clear_tokens(p, queries.start + queries.count, next);
     }
-    request += gridDim.y;
   }
 }

@@ -3,6 +3,7 @@
 
 #include "elements.cuh"
 #include "hopper.cuh"
+#include "wgmma.cuh"
 
 constexpr int kLatent = LATENT, kRope = ROPE;
 constexpr Element kCache = Element(CACHE), kQuery = Element(QUERY);
@@ -16,8 +17,17 @@ constexpr bool kEvenSplit = EVEN_SPLIT;
 
 constexpr bool kScaled = kCache == kScaledFp8;
 constexpr bool kByteCache = kCache == kFp8 || kScaled;
+constexpr bool kKeyMajor = kByteCache || kRows < 64;  // tokens lie on the M axis, rather than query rows
 constexpr int kLatentBytes = kLatent * (kByteCache ? 1 : 2);
 constexpr int kRopeBytes = kRope * (kCache == kFp8 ? 1 : 2);
+
+template <Element kType>
+struct OperandsOf : E4m3 {};
+template <>
+struct OperandsOf<kBf16> : Bf16 {};
+template <>
+struct OperandsOf<kFp16> : Fp16 {};
+using Operands = OperandsOf<kCache>;
 
 // A stage holds one tile of tokens as chunks of 128 swizzled bytes a token: the latent chunks, then a
 // tail chunk. The tail brings the RoPE values and, once they are scored, carries the probabilities.
@@ -30,8 +40,8 @@ constexpr int kScalesBytes = kScaled ? kTile * 16 : 0;
 constexpr int kStageBytes = kScalesOffset + kScalesBytes;
 
 constexpr int kGroupThreads = 128, kGroupWarps = 4;
-// A 16-bit cache leaves no registers for a loader warpgroup, so there the first value group loads.
-constexpr int kThreads = (kByteCache ? 4 : 3) * kGroupThreads;
+// The query-major kernel leaves no registers for a loader warpgroup, so there the first value group loads.
+constexpr int kThreads = (kKeyMajor ? 4 : 3) * kGroupThreads;
 constexpr int kGroupColumns = 256;  // of the output, for each value warpgroup
 constexpr int kValueGroups = kLatent / kGroupColumns;
 

@@ -1,15 +1,15 @@
-// Puts a segment's queries in shared memory, in the form that multiplies an fp8 cache exactly.
+// Puts a segment's queries in shared memory, in the form that multiplies the cache exactly.
 #pragma once
 
 #include "loader.cuh"
 
-// fp8 queries meet plain fp8 keys on the fp8 tensor cores. In every other case both are widened to fp16.
-constexpr bool kFp8Product = kQuery == kFp8 && !kScaled;
-static_assert(kFp8Product || kQuery != kFp8);
+// Queries and keys of one type meet as they are. In every other case both are widened to fp16.
+constexpr bool kDirectProduct = kQuery == kCache;
+static_assert(kDirectProduct || (kByteCache && kQuery != kFp8));
 // A scaled row's RoPE values are bf16, and an fp16 query is the sum of two bf16 terms.
 constexpr int kRopeTerms = kRope == 0 ? 0 : kScaled && kQuery == kFp16 ? 2 : 1;
 constexpr int kQueryChunkBytes = kRows * 128;
-constexpr int kQueryLatentChunks = kLatent / (kFp8Product ? 128 : 64);
+constexpr int kQueryLatentChunks = kDirectProduct ? kLatentChunks : kLatent / 64;
 
 struct Queries {
   u8 chunks[kQueryLatentChunks + kRopeTerms][kQueryChunkBytes];
@@ -45,8 +45,8 @@ DEVICE void copy_queries(Queries& queries, const Params& p, const Segment& segme
       copy_16_bytes(shared_address(&queries.unit(source.row, unit)), source.latent + 16 * unit,
                     source.present);
     }
-    if (source.lane < kRope / 16) {
-      copy_16_bytes(shared_address(&queries.unit(source.row, kLatent / 16 + source.lane)),
+    if (source.lane < kRopeBytes / 16) {
+      copy_16_bytes(shared_address(&queries.unit(source.row, kLatentBytes / 16 + source.lane)),
                     source.rope + 16 * source.lane, source.present);
     }
   }

@@ -1,9 +1,8 @@
-// Attention over a 16-bit cache. The tensor cores read keys and values straight from the stage, and the
-// query rows lie on their M axis. Lane l of warp w has rows 16w + l / 4 and that + 8.
+// Attention of 64 query rows over a 16-bit cache. The tensor cores read keys and values straight from the
+// stage, and the query rows lie on their M axis. Lane l of warp w has rows 16w + l / 4 and that + 8.
 #pragma once
 
 #include "loader.cuh"
-#include "wgmma.cuh"
 
 static_assert(kRows == 64 && kQuery == kCache);
 
@@ -12,12 +11,6 @@ constexpr int kLatentSteps = kLatent / 16, kRopeSteps = kRope / 16;
 constexpr int kRegisterSteps = kLatentSteps - 1;  // all that the scorer has room for
 // Probabilities are scaled up by this power of two, so that small ones survive in fp16.
 constexpr float kHeadroom = kCache == kFp16 ? 14 : 0;
-
-template <Element kType>
-struct OperandsOf : Bf16 {};
-template <>
-struct OperandsOf<kFp16> : Fp16 {};
-using Operands = OperandsOf<kCache>;
 
 struct Workspace {
   uint4 q_rope[kChunkBytes / 16];

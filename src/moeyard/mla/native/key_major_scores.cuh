@@ -1,18 +1,19 @@
-// The scorer for fp8 caches. Tokens lie on the M axis, so that keys can pass through registers to be
-// widened and few query rows cost little. Lane l of warp w has tokens 16w + l / 4 and that + 8.
+// The key-major scorer. With tokens on the M axis, fp8 keys can pass through registers to be widened.
+// Lane l of warp w has tokens 16w + l / 4 and that + 8.
 #pragma once
 
-#include "fp8_queries.cuh"
-#include "wgmma.cuh"
+#include "key_major_queries.cuh"
 
 // With 64 rows there is nothing to spare, and what the loader needs depends on how it walks and copies.
 constexpr int kValueRegisters = kRows < 48 ? 128 : kRows == 48 ? 152 : kEvenSplit && !kGather ? 184 : 176;
 constexpr int kScorerRegisters = kRows < 48 ? 192 : kRows == 48 ? 168 : kEvenSplit || kGather ? 120 : 128;
 constexpr int kOwnRows = kRows / 4, kLogits = 2 * kOwnRows;
+using Sums = float[4][kLogits];  // of a value warpgroup
 
 // Finding a row's maximum takes the whole warpgroup, so it is done only when a probability would pass
-// 2^kCeiling and leave fp16. The row's reference then moves to put that probability at 2^kHeadroom.
-constexpr float kHeadroom = 7, kCeiling = 15;
+// 2^kCeiling. The row's reference then moves to put that probability at 2^kHeadroom. Both suit fp16's range.
+constexpr Element kWeights = kCache == kBf16 ? kBf16 : kFp16;
+constexpr float kHeadroom = kWeights == kFp16 ? 7 : 0, kCeiling = kHeadroom + 8;
 
 struct alignas(16) Handover {
   float rescale[kRows];  // what the running output is multiplied by before this tile is added
@@ -24,6 +25,7 @@ struct alignas(16) Handover {
 struct Workspace {
   Queries queries;
   Handover handovers[kStages];
+  alignas(16) float largest_sums[2][kByteCache ? 1 : kRows][kGroupWarps];  // for each value group
   float maxima[kGroupWarps][kRows];
   float sums[kGroupWarps][kRows];
   float weight_sums[kGroupWarps][kRows];
@@ -85,13 +87,13 @@ DEVICE void multiply_widened(float (*parts)[kLogits], const Stage& stage) {
   for (int part = 0; part < kParts; ++part) pin_registers(parts[part]);
 }
 
-DEVICE void multiply_fp8(float (&products)[kLogits], const Stage& stage) {
+DEVICE void multiply_directly(float (&products)[kLogits], const Stage& stage) {
   const u64 keys = matrix_descriptor(stage.address());
   wgmma_fence();
 #pragma unroll
-  for (int step = 0; step < (kLatent + kRope) / 32; ++step) {
-    wgmma<E4m3>(products, keys + descriptor_step(step),
-                query_descriptor() + descriptor_step(step, kQueryChunkBytes), step > 0);
+  for (int step = 0; step < (kLatentBytes + kRopeBytes) / 32; ++step) {
+    wgmma<Operands>(products, keys + descriptor_step(step),
+                    query_descriptor() + descriptor_step(step, kQueryChunkBytes), step > 0);
   }
   wgmma_commit();
   wgmma_wait<0>();
@@ -155,7 +157,7 @@ DEVICE void mask_logits(float (&logits)[kLogits], const Params& p, const Segment
 struct Softmax {
   float reference[kOwnRows];        // what is subtracted from each row's logits; the same in all warps
   float sum[kOwnRows] = {};         // over this lane's tokens only
-  float weight_sum[kOwnRows] = {};  // of scaled rows' weights, which bounds their running output
+  float weight_sum[kOwnRows] = {};  // of the weights as the value product gets them
 
   DEVICE Softmax() {
 #pragma unroll
@@ -205,7 +207,8 @@ struct Softmax {
         float& weight = logits[accumulator(own, half)];
         weight = exp2_fast(weight - reference[own]);
         sum[own] += weight * unscale[half];
-        weight_sum[own] += weight;
+        // The largest weight need not be a power of two. Dividing by this sum cancels its rounding.
+        weight_sum[own] += kByteCache ? weight : unpack_pair<kWeights>(pack_pair<kWeights>(0, weight)).y;
       }
     }
   }
@@ -215,7 +218,7 @@ struct Softmax {
 #pragma unroll
     for (int own = 0; own < kOwnRows; ++own) {
       const float total = sum_over_lanes<4, 32>(sum[own]);
-      const float weights = kScaled ? sum_over_lanes<4, 32>(weight_sum[own]) : total;
+      const float weights = kCache == kFp8 ? total : sum_over_lanes<4, 32>(weight_sum[own]);
       if (lane_index() >= 4) continue;
       shared.sums[warp_in_group()][query_row(own)] = total;
       shared.weight_sums[warp_in_group()][query_row(own)] = weights;
@@ -229,36 +232,34 @@ struct Softmax {
     for (int warp = 0; warp < kGroupWarps; ++warp)
       total += shared.sums[warp][row], weights += shared.weight_sums[warp][row];
     segment.store_lse(p, row, shared.references[row] + __log2f(total));
-    // A partial result is kept as a weighted mean of fp8 values, which fits fp16.
-    const float factor = inverse_or_zero(total) * segment.value_scale(p);
-    handover.final_factor[row] = segment.is_whole() ? factor : inverse_or_zero(weights);
-    if (segment.is_whole()) return;
+    const float factor = inverse_or_zero(kByteCache ? total : weights) * segment.value_scale(p);
+    // A partial result of fp8 values is kept as their weighted mean, which fits fp16.
+    const bool as_mean = kByteCache && !segment.is_whole();
+    handover.final_factor[row] = as_mean ? inverse_or_zero(weights) : factor;
 #pragma unroll
-    for (int group = 0; group < kValueGroups; ++group)
+    for (int group = 0; as_mean && group < kValueGroups; ++group)
       segment.store_partial_scale(p, row, group, weights * factor);
   }
 };
 
-// Transposes, to give each query row its 64 weights side by side.
-DEVICE void store_weights(const float (&weights)[kLogits], const Stage& stage) {
+// Writes a product into a chunk, with each query row's 64 values side by side.
+DEVICE void store_transposed(const float (&product)[kLogits], bool as_fp16, u32 chunk) {
   const int lane = lane_index();
-  const u32 first =
-      stage.address() + kTailOffset + swizzled(lane / 16 * 8 + lane % 8, 2 * warp_in_group() + lane / 8 % 2);
+  const u32 first = chunk + swizzled(lane / 16 * 8 + lane % 8, 2 * warp_in_group() + lane / 8 % 2);
 #pragma unroll
   for (int step = 0; step < kRows / 16; ++step) {
     u32 pairs[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      pairs[i] = pack_pair<kFp16>(weights[8 * step + 2 * i], weights[8 * step + 2 * i + 1]);
+      pairs[i] = pack_pair(as_fp16, product[8 * step + 2 * i], product[8 * step + 2 * i + 1]);
     store_matrices<true>(first + step * 16 * 128, pairs);
   }
-  fence_async_proxy();
 }
 
 DEVICE void score_segment(const Params& p, const Segment& segment, Stage& stage) {
   const float scale = segment.logit_scale(p);
   Queries& queries = workspace().queries;
-  if constexpr (kFp8Product) {
+  if constexpr (kDirectProduct) {
     copy_queries(queries, p, segment);
   } else {
     widen_queries(queries, p, segment, scale);
@@ -273,14 +274,14 @@ DEVICE void score_segment(const Params& p, const Segment& segment, Stage& stage)
     stage.wait_until_loaded();
     if constexpr (kScaled) {
       multiply_scaled(logits, stage);
-    } else if constexpr (kFp8Product) {
-      multiply_fp8(logits, stage);
+    } else if constexpr (kDirectProduct) {
+      multiply_directly(logits, stage);
     } else {
       multiply_widened<(kLatent + kRope) / 32, 1>(&logits, stage);
     }
 #pragma unroll
     for (int i = 0; i < kLogits; ++i) {
-      logits[i] = __fmul_rn(logits[i], kFp8Product ? scale : queries.factor[query_row(i / 4 * 2 + i % 2)]);
+      logits[i] = __fmul_rn(logits[i], kDirectProduct ? scale : queries.factor[query_row(i / 4 * 2 + i % 2)]);
     }
     if constexpr (kScaled) fold_scales(logits, unscale, stage);
     const int tile = segment.first_tile + segment.tiles - left;
@@ -288,7 +289,8 @@ DEVICE void score_segment(const Params& p, const Segment& segment, Stage& stage)
 
     Handover& handover = workspace().handovers[stage.index()];
     softmax.exponentiate(logits, unscale, handover);
-    store_weights(logits, stage);
+    store_transposed(logits, kWeights == kFp16, stage.address() + kTailOffset);
+    fence_async_proxy();
     if (left == 1) softmax.finish(p, segment, handover);
     warp_arrive(stage.scored());
   }
