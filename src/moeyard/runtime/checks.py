@@ -23,11 +23,21 @@ def check_tensor(
         raise TypeError(f"{name} is a {type(value).__name__}; expected a torch.Tensor")
     if dtypes is not None and value.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {value.dtype}; expected {' or '.join(map(str, dtypes))}")
-    if shape is not None and not _matches(value.shape, shape):
-        raise ValueError(f"{name} has shape {list(value.shape)}; expected [{', '.join(map(str, shape))}]")
+    if shape is not None:
+        check_shape(name, value.shape, shape)
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device}; expected {device}")
     return value
+
+
+def check_shape(name: str, actual: torch.Size, wanted: Sequence[int | str]) -> None:
+    if not _matches(actual, wanted):
+        raise ValueError(f"{name} has shape {list(actual)}; expected [{', '.join(map(str, wanted))}]")
+
+
+def check_limit(name: str, count: int, what: str, most: int) -> None:
+    if count > most:
+        raise ValueError(f"{name} has {count} {what}; the limit is {most}")
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
@@ -55,6 +65,12 @@ def has_aligned_rows(tensor: torch.Tensor) -> bool:
 def with_aligned_rows(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor`, or a dense copy if kernels cannot read it in place."""
     return tensor if has_aligned_rows(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def spanned_bytes(tensor: torch.Tensor) -> int:
+    """From the start of its first element to the end of its last."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1 if tensor.numel() else 0) * tensor.element_size()
 
 
 def _matches(actual: torch.Size, wanted: Sequence[int | str]) -> bool:

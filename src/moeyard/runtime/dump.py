@@ -4,10 +4,8 @@ A call is a folder: call.json, inputs.safetensors and outputs.safetensors. The i
 so they survive a crash. Tensors are saved as the bytes that they span, which keeps strides and aliasing.
 """
 
-import contextlib
 import dataclasses
 import functools
-import importlib.util
 import inspect
 import itertools
 import json
@@ -15,13 +13,15 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from moeyard.runtime import settings
+from moeyard.runtime import settings, watch
+from moeyard.runtime.checks import spanned_bytes
+from moeyard.runtime.triton_launches import intercepted
 
 VERSION = 1
 _ALIGNMENT = 256  # a saved span starts at such an offset, so that its tensors are as aligned as they were
@@ -37,7 +37,7 @@ def dumped(*, writes: tuple[str, ...] = ()) -> Callable[[Callable[_P, _R]], Call
     def decorate(op: Callable[_P, _R]) -> Callable[_P, _R]:
         @functools.wraps(op)
         def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-            if torch.compiler.is_compiling() or (root := settings.debug_dump_dir()) is None:
+            if (root := settings.debug_dump_dir()) is None or watch.is_dry_run():
                 return op(*args, **kwargs)
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                 warnings.warn(
@@ -70,7 +70,7 @@ def _dump_call(
     _save(folder, record, "inputs", dict(bound.arguments))
     _open_calls.append(record)
     try:
-        with _noting_triton_launches():
+        with intercepted(lambda kernel, arguments, grid: note_launch(kernel, arguments, grid=grid)):
             result = op(*bound.args, **bound.kwargs)
     finally:
         _open_calls.pop()
@@ -138,9 +138,8 @@ class _Spans:
 
 
 def _byte_range(tensor: torch.Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     start = int(tensor.storage_offset()) * tensor.element_size()
-    return start, start + (last + 1 if tensor.numel() else 0) * tensor.element_size()
+    return start, start + spanned_bytes(tensor)
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -159,29 +158,3 @@ def _summary(value: Any) -> Any:
         return value.hex()
     is_plain = value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
     return value if is_plain else str(value)
-
-
-@contextlib.contextmanager
-def _noting_triton_launches() -> Iterator[None]:
-    """Triton's own launch hooks get no arguments, and do not run under its interpreter."""
-    if _open_calls[1:] or "triton" in settings.disabled_backends() or not importlib.util.find_spec("triton"):
-        yield
-        return
-    from triton.runtime.jit import KernelInterface
-
-    launcher = KernelInterface.__getitem__
-
-    def noting_launcher(kernel: Any, grid: Any) -> Callable[..., Any]:
-        def launch(*args: Any, **kwargs: Any) -> Any:
-            note_launch(
-                kernel.fn.__name__, dict(zip(kernel.arg_names, args, strict=False)) | kwargs, grid=grid
-            )
-            return launcher(kernel, grid)(*args, **kwargs)
-
-        return launch
-
-    KernelInterface.__getitem__ = noting_launcher
-    try:
-        yield
-    finally:
-        KernelInterface.__getitem__ = launcher

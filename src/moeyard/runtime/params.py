@@ -7,7 +7,7 @@ array of pointers or scalars whose length is a number.
 import functools
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -19,9 +19,17 @@ _FIELD = re.compile(r"(?P<type>.+?[\s*])(?P<name>\w+)(?:\[(?P<length>\d+)\])?", 
 _TENSOR_MAP_ALIGNMENT = 64
 
 
+class TensorMap(bytes):
+    """The value of a `TensorMap` field."""
+
+    address: int
+    encode_at: Callable[[int], bytes]  # the same view of other memory
+
+
 class ParamLayout:
     def __init__(self, body: str) -> None:
         self._fields: list[tuple[str, int | None]] = []
+        self._address_positions: dict[str, int] = {}
         layout, widest = "<", 1
         for statement in filter(None, map(str.strip, body.split(";"))):
             field = _FIELD.fullmatch(statement)
@@ -29,7 +37,10 @@ class ParamLayout:
                 raise ValueError(f"cannot read the kernel parameter {statement!r}")
             length = int(field["length"]) if field["length"] else None
             code, alignment = _code_and_alignment(field["type"].strip())
-            layout += "x" * (-struct.calcsize(layout) % alignment) + code * (length or 1)
+            layout += "x" * (-struct.calcsize(layout) % alignment)
+            if "*" in field["type"] or field["type"].strip() == "TensorMap":
+                self._address_positions[field["name"]] = struct.calcsize(layout)
+            layout += code * (length or 1)
             widest = max(widest, alignment)
             self._fields.append((field["name"], length))
         self._struct = struct.Struct(layout + "x" * (-struct.calcsize(layout) % widest))
@@ -38,6 +49,14 @@ class ParamLayout:
     @property
     def size(self) -> int:
         return self._struct.size
+
+    def addresses(self, values: Mapping[str, Any]) -> Iterator[tuple[int, int | bytes]]:
+        """Each pointer and tensor map that is not null, after its position in the struct."""
+        for name, position in self._address_positions.items():
+            elements = values[name] if isinstance(values[name], tuple | list) else [values[name]]
+            for index, value in enumerate(map(_plain, elements)):
+                if any(value) if isinstance(value, bytes) else value:
+                    yield position + index * struct.calcsize("Q"), value
 
     def pack(self, values: Mapping[str, Any]) -> bytes:
         """A tensor stands for its address and None for zeros. A short array is padded with zeros."""
@@ -63,6 +82,8 @@ def param_layout(source: KernelSource) -> ParamLayout:
 
 
 def _plain(value: Any) -> Any:
+    if type(value) is int:  # most are, and asking whether one is a tensor is slow
+        return value
     if isinstance(value, torch.Tensor):
         return value.data_ptr()
     return 0 if value is None else value

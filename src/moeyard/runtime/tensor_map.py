@@ -8,6 +8,7 @@ import torch
 
 from moeyard.runtime.arithmetic import round_up
 from moeyard.runtime.driver import checked, cu, in_context
+from moeyard.runtime.params import TensorMap
 
 TENSOR_MAP_BYTES = 128
 
@@ -64,7 +65,10 @@ def encode(
         _FILL_WITH_ZEROS,
     )
     checked((cu.CUresult(status),))
-    return ctypes.string_at(descriptor, TENSOR_MAP_BYTES)
+    encoded = TensorMap(ctypes.string_at(descriptor, TENSOR_MAP_BYTES))
+    encoded.address = address
+    encoded.encode_at = lambda other: encode(device, other, element_bytes, shape, strides, box, swizzle)
+    return encoded
 
 
 @functools.cache
