@@ -16,6 +16,7 @@ from moeyard.formats.tensor import QuantizedTensor
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.checks import with_aligned_rows
 from moeyard.runtime.device import device_info
+from moeyard.runtime.watch import is_dry_run
 
 _SPARE_SMS = 4  # left free for the kernels that a waiting block may depend on
 _CPU_BLOCKS = 3
@@ -172,6 +173,8 @@ class ArenaEngine:
         return next((each for each in self._schedule if tokens <= each.most_tokens), self._schedule[-1])
 
     def _launch(self, leg: Leg, slot: _Slot, arguments: Arguments, geometry: Geometry, blocks: int) -> None:
+        if is_dry_run():
+            return
         if not leg.resets_counters:
             slot.block_counter.zero_()
         link: Arguments = {

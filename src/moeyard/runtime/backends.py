@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from moeyard.runtime import dump, settings
+from moeyard.runtime import dump, settings, watch
 from moeyard.runtime.device import device_info
 
 
@@ -38,6 +38,7 @@ def choose_backend(
     """
     backend = _choose(op, named, device, why_unsupported)
     dump.note(backend=backend)
+    watch.note_backend(backend)
     return backend
 
 

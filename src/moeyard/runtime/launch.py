@@ -3,12 +3,12 @@
 import ctypes
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from moeyard.runtime import dump
+from moeyard.runtime import dump, watch
 from moeyard.runtime.compiler import compile_kernel
 from moeyard.runtime.device import device_info
 from moeyard.runtime.driver import checked, cu, in_context
@@ -59,12 +59,25 @@ class Kernel:
         """
         geometry = {"grid": grid, "threads": threads, "shared_bytes": shared_bytes, "cluster": cluster}
         dump.note_launch(self._source.entry, params, constants=self._source.constants, **geometry)
-        stream = torch._C._cuda_getCurrentRawStream(self._device.index)
-        config = _launch_config(
-            grid, threads, shared_bytes, cluster, overlap and overlap_is_allowed.get(), stream
-        )
-        arguments = (ctypes.c_char_p * 1)(self._layout.pack(params))
-        self._call(cu.cuLaunchKernelEx, config, self._function, ctypes.addressof(arguments), 0)
+        launcher = functools.partial(self._launcher, grid, threads, shared_bytes, cluster, overlap)
+        if not watch.holds_back(launcher, self._layout, params):
+            launcher(self._layout.pack(params))()
+
+    def _launcher(
+        self, grid: Dims, threads: int, shared_bytes: int, cluster: Dims, overlap: bool, packed: bytes
+    ) -> Callable[[], None]:
+        """Each call of the result launches the kernel, on the stream that is current then."""
+        arguments, device, index = (ctypes.c_char_p * 1)(packed), self._device, self._device.index
+
+        def launch() -> None:
+            stream = torch._C._cuda_getCurrentRawStream(index)
+            config = _launch_config(
+                grid, threads, shared_bytes, cluster, overlap and overlap_is_allowed.get(), stream
+            )
+            address = ctypes.addressof(arguments)
+            checked(in_context(device, cu.cuLaunchKernelEx, config, self._function, address, 0))
+
+        return launch
 
     def resident_clusters(self, *, threads: int, shared_bytes: int, cluster: Dims) -> int:
         """How many clusters fit on the device at once. Clusters cannot span its SM groups."""

@@ -6,6 +6,13 @@ from pathlib import Path
 
 BACKENDS = ("native", "triton", "torch")
 OPS = ("quantize", "gemm", "mla", "ep", "moe")
+_PER_CALL = tuple(map(os.environ.encodekey, ("MOEYARD_BACKEND", "MOEYARD_DISABLE", "MOEYARD_DEBUG_DUMP")))
+_raw_value = os.environ._data.get  # type: ignore[attr-defined]
+
+
+def per_call_variables() -> tuple[object, ...]:
+    """Changes when a variable that steers calls does. `os.environ.get` would cost microseconds for each."""
+    return tuple(map(_raw_value, _PER_CALL))
 
 
 def requested_backend(op: str) -> str | None:
