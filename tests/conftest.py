@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from moeyard.runtime import repeat
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Triton reads this when a kernel is defined, so it is set before any is imported.
@@ -37,6 +39,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_recipes():
+    """A recipe from another test would skip the host code that this one patches."""
+    repeat.forget()
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """ExpertParallel: checks each call, keeps track of batches, and leaves the work to a backend."""
 
+import itertools
+import weakref
 from types import TracebackType
 from typing import Any, Self
 
@@ -12,8 +14,13 @@ from moeyard.ep.batch import Combined, Dispatched, Engine, Handle, Outgoing, Row
 from moeyard.ep.config import EPConfig, Problem
 from moeyard.ep.errors import RoutingError
 from moeyard.formats.tensor import QuantizedTensor
+from moeyard.runtime import watch
 from moeyard.runtime.checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor
 from moeyard.runtime.device import resolve_device
+from moeyard.runtime.entry import never_traced
+
+_keys = itertools.count()
+_alive: "weakref.WeakValueDictionary[int, ExpertParallel]" = weakref.WeakValueDictionary()
 
 
 class ExpertParallel:
@@ -67,7 +74,11 @@ class ExpertParallel:
         self._engine: Engine | None = engine
         self._identity = object()
         self._free = [True] * self.config.in_flight
+        # A compiled graph holds no objects: it names this one by its key, and orders its calls by the turn.
+        self._key, self._turn = next(_keys), torch.empty(1, dtype=torch.uint8, device=device)
+        _alive[self._key] = self
 
+    @never_traced
     def dispatch(
         self,
         x: Rows,
@@ -84,6 +95,7 @@ class ExpertParallel:
         assert got is not None
         return got
 
+    @never_traced
     def dispatch_send(
         self,
         x: Rows,
@@ -95,12 +107,14 @@ class ExpertParallel:
         """The first half of `dispatch`. It waits only until the lower ranks have begun theirs."""
         return self._send(x, topk_ids, topk_weights, handle, receive=False)[0]
 
+    @never_traced
     def dispatch_recv(self, handle: Handle) -> Dispatched:
         got = self._engine_for(handle, Stage.SENT).dispatch(handle, None, receive=True)
         assert got is not None
         handle.stage = Stage.RECEIVED
         return got
 
+    @never_traced
     def combine(
         self, y: torch.Tensor | None, handle: Handle, *, return_weights: bool = False, scattered: bool = False
     ) -> Any:
@@ -113,6 +127,7 @@ class ExpertParallel:
         engine = self._check_combine(y, handle, return_weights, scattered)
         return self._sum(engine, handle, y, send=True)
 
+    @never_traced
     def combine_send(
         self, y: torch.Tensor | None, handle: Handle, *, return_weights: bool = False, scattered: bool = False
     ) -> None:
@@ -120,9 +135,11 @@ class ExpertParallel:
         self._check_combine(y, handle, return_weights, scattered).combine(handle, y, None, send=True)
         handle.stage = Stage.RETURNING
 
+    @never_traced
     def combine_recv(self, handle: Handle) -> Any:
         return self._sum(self._engine_for(handle, Stage.RETURNING), handle, None, send=False)
 
+    @never_traced
     def combine_buffer(self, handle: Handle) -> torch.Tensor:
         """A place for the experts' output. A gather with no `combine_wire` reads it without a copy."""
         shared = self._engine_for(handle, Stage.RECEIVED).shared_buffer(handle)
@@ -134,6 +151,7 @@ class ExpertParallel:
             )
         return handle.scratch
 
+    @never_traced
     def scatter_targets(self, handle: Handle) -> torch.Tensor:
         """For each row that dispatch returned, the int64 address of its place at home; 0 if it is unused."""
         engine = self._engine_for(handle, Stage.RECEIVED)
@@ -173,6 +191,7 @@ class ExpertParallel:
         receive: bool,
     ) -> tuple[Handle, Dispatched | None]:
         engine = self._usable_engine()
+        watch.note_collective(self.backend)
         if replayed is not None:
             if ids is not None or weights is not None:
                 raise ValueError("handle came with topk_ids or topk_weights; expected one routing, not two")
@@ -192,7 +211,7 @@ class ExpertParallel:
         handle = Handle(self._identity, self._free.index(True), format, own_ids, own_weights)
         outgoing = Outgoing(x, ids.contiguous(), weights.detach().float().contiguous())
         got = engine.dispatch(handle, outgoing, receive=receive)
-        self._free[handle.slot] = False
+        self._free[handle.slot] = watch.is_dry_run()  # which may stop before the combine
         handle.stage = Stage.RECEIVED if receive else Stage.SENT
         return handle, got
 
@@ -261,3 +280,9 @@ class ExpertParallel:
     def _wait_for_device(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+
+def by_key(key: int) -> ExpertParallel:
+    if (ep := _alive.get(key)) is None:
+        raise RuntimeError("the ExpertParallel that this graph was compiled with no longer exists")
+    return ep

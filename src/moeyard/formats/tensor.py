@@ -72,6 +72,16 @@ class QuantizedTensor:
         target = torch.device(device)  # refuses a dtype, which would garble the bytes
         return QuantizedTensor(self.data.to(target), self.scales.to(target), self.format)
 
+    def as_arguments(self) -> tuple[torch.Tensor, torch.Tensor, str]:
+        return self.data, self.scales, self.format
+
+    @classmethod
+    def from_arguments(cls, data: torch.Tensor, scales: torch.Tensor, format: str) -> "QuantizedTensor":
+        """The inverse of `as_arguments`. It checks nothing."""
+        tensor = object.__new__(cls)
+        vars(tensor).update(data=data, scales=scales, format=format)
+        return tensor
+
     def __reduce__(self) -> tuple[type, tuple[torch.Tensor, torch.Tensor, str]]:
         # As bytes: torch pickles fp8 tensors, but cannot load them again.
         return QuantizedTensor, (self.data.view(torch.uint8), self.scales, self.format)

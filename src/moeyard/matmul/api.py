@@ -20,15 +20,19 @@ from moeyard.runtime.checks import (
     INDEX_DTYPES,
     check_choice,
     check_int,
+    check_limit,
+    check_shape,
     check_tensor,
     with_aligned_rows,
 )
 from moeyard.runtime.device import DeviceInfo, device_info
+from moeyard.runtime.entry import public_op
 
 Activations = torch.Tensor | QuantizedTensor
 MAX_ROWS = 1 << 24  # over all experts
 
 
+@public_op
 @dump.dumped()
 def gemm(
     a: Activations,
@@ -52,6 +56,7 @@ def gemm(
     return out
 
 
+@public_op
 @dump.dumped()
 def grouped_gemm(
     a: Activations,
@@ -190,14 +195,13 @@ def _split_activations(
     a: Activations, shape: tuple[int | str, ...], device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor | None, str]:
     if isinstance(a, QuantizedTensor):
-        # A view with the shape in elements, so that errors speak of that.
-        check_tensor("a", a.data.new_empty(()).expand(a.shape), shape=shape, device=device)
+        check_shape("a", a.shape, shape)
+        check_tensor("a", a.data, device=device)
         parts = a.data, a.scales.detach(), a.format
     else:
         check_tensor("a", a, shape=shape, dtypes=HALF_DTYPES, device=device)
         parts = a, None, HALF_FORMATS[a.dtype]  # type: ignore[assignment]
-    if (rows := a.shape[:-1].numel()) > MAX_ROWS:
-        raise ValueError(f"a has {rows} rows; the limit is {MAX_ROWS}")
+    check_limit("a", a.shape[:-1].numel(), "rows", MAX_ROWS)
     return parts
 
 

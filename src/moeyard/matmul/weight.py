@@ -1,13 +1,13 @@
 """Weights, packed once for their device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from moeyard.formats.numbers import MX_BLOCK, format_named
 from moeyard.formats.tensor import QuantizedTensor
-from moeyard.matmul.layouts import Layout, Storage, layout_for
+from moeyard.matmul.layouts import LAYOUTS, Layout, Storage, layout_for
 from moeyard.matmul.scale_range import ScaleRange, measure_scales
 from moeyard.runtime.device import device_info
 
@@ -26,6 +26,11 @@ class PackedWeight:
     storage: Storage  # always has an expert axis
     row_tops: torch.Tensor
     scale_range: ScaleRange
+    _description: str = field(init=False)  # all but the tensors
+
+    def __post_init__(self) -> None:
+        facts = (self.format, self.layout.name, *self.scale_range, *self.shape)
+        object.__setattr__(self, "_description", " ".join(map(str, facts)))
 
     @property
     def device(self) -> torch.device:
@@ -53,6 +58,18 @@ class PackedWeight:
         """One [N, K] matrix, which may share this weight's memory."""
         data, scales = self._plain(Storage(*(part[index : index + 1] for part in self.storage)))
         return QuantizedTensor(data[0], scales[0], self.format)
+
+    def as_arguments(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, str]:
+        return self.storage.data, self.storage.scales, self.row_tops, self._description
+
+    @classmethod
+    def from_arguments(
+        cls, data: torch.Tensor, scales: torch.Tensor, row_tops: torch.Tensor, description: str
+    ) -> "PackedWeight":
+        format, layout, *numbers = description.split()
+        top, spread, *shape = map(int, numbers)
+        storage = Storage(data, scales)
+        return cls(format, torch.Size(shape), LAYOUTS[layout], storage, row_tops, ScaleRange(top, spread))
 
     def _plain(self, packed: Storage) -> Storage:
         return self.layout.unpack(packed, format_named(self.format), self.shape[-2], self.shape[-1])

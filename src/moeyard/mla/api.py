@@ -5,15 +5,17 @@ from collections.abc import Sequence
 import torch
 
 from moeyard.mla import reference
-from moeyard.mla.arguments import check_indices, decode_call, scale_for_each
+from moeyard.mla.arguments import MOST_INDEX, check_indices, decode_call, scale_for_each, stacked
 from moeyard.mla.dispatch import kernels, run_decode, why_cannot_append
 from moeyard.mla.layouts import TensorOrPair, cache_rows
 from moeyard.mla.plan import MLAPlan
 from moeyard.runtime.backends import choose_backend, why_unavailable
-from moeyard.runtime.checks import FLOAT_DTYPES, check_tensor, with_aligned_rows
+from moeyard.runtime.checks import FLOAT_DTYPES, check_limit, check_tensor, with_aligned_rows
 from moeyard.runtime.dump import dumped
+from moeyard.runtime.entry import public_op
 
 
+@public_op
 @dumped()
 def mla_decode(
     q: TensorOrPair,
@@ -70,6 +72,7 @@ def mla_decode(
     return call.out, call.lse
 
 
+@public_op
 @dumped(writes=("kv",))
 def mla_append(
     kv: TensorOrPair,
@@ -83,9 +86,11 @@ def mla_append(
     """Writes each token to its slot, `page * page_size + offset`. A slot outside the cache is skipped."""
     tokens, device = len(check_tensor("latent", latent, shape=("tokens", "latent"))), latent.device
     check_tensor("latent", latent, dtypes=FLOAT_DTYPES)
+    check_limit("latent", tokens, "tokens", MOST_INDEX)
     check_tensor("rope", rope, shape=(tokens, "rope"), dtypes=FLOAT_DTYPES, device=device)
     slots = check_indices("slots", slots, (tokens,), device)
     cache = cache_rows(kv, (latent.shape[1], rope.shape[1]), device)
+    check_limit("kv", cache.latent.shape[1], "tokens a page", MOST_INDEX)
     kv_scale = scale_for_each("kv_scale", kv_scale, tokens, "token", device)
     backend = choose_backend("mla", backend, device, lambda name: why_cannot_append(name, cache))
     if backend == "torch":
@@ -96,6 +101,7 @@ def mla_append(
         )
 
 
+@public_op
 @dumped()
 def merge_states(
     outs: torch.Tensor | Sequence[torch.Tensor],
@@ -108,21 +114,11 @@ def merge_states(
     `outs` is [states, tokens, heads, latent] and `lses` [states, tokens, heads]; either may be a list of
     states. A state whose lse is -inf is ignored. One Triton kernel serves both GPU backends.
     """
-    outs, lses = _stacked("outs", outs), _stacked("lses", lses)
+    outs, lses = stacked("outs", outs), stacked("lses", lses)
     check_tensor("outs", outs, shape=("states", "tokens", "heads", "latent"), dtypes=FLOAT_DTYPES)
+    check_limit("outs", outs.shape[:3].numel(), "rows", MOST_INDEX)
     check_tensor("lses", lses, shape=outs.shape[:3], dtypes=[torch.float32], device=outs.device)
     backend = choose_backend("mla", backend, outs.device, lambda _: why_unavailable("triton", outs.device))
     if backend == "torch" or not outs.numel():
         return reference.merge_states(outs, lses)
     return kernels("triton.merge").merge_states(outs, lses)
-
-
-def _stacked(name: str, states: torch.Tensor | Sequence[torch.Tensor]) -> torch.Tensor:
-    if not isinstance(states, list | tuple):
-        return check_tensor(name, states)
-    if not states:
-        raise ValueError(f"{name} is empty; expected at least one state")
-    first = check_tensor(f"{name}[0]", states[0])
-    for index, state in enumerate(states):
-        check_tensor(f"{name}[{index}]", state, shape=first.shape, dtypes=[first.dtype], device=first.device)
-    return torch.stack(states)

@@ -1,12 +1,24 @@
 """Checks the arguments of `mla_decode`, and allocates its results."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
 from moeyard.mla.call import DecodeCall
 from moeyard.mla.layouts import FP8, TensorOrPair, cache_rows, latent_width, query_rows
-from moeyard.runtime.checks import FLOAT_DTYPES, HALF_DTYPES, INDEX_DTYPES, check_int, check_tensor
+from moeyard.runtime.checks import (
+    FLOAT_DTYPES,
+    HALF_DTYPES,
+    INDEX_DTYPES,
+    check_int,
+    check_limit,
+    check_tensor,
+)
+
+# Kernels count in 32 bits: the tokens times the heads, and the requests times their pieces.
+MOST_TOKENS = 1 << 20
+MOST_INDEX = (1 << 31) - 1
 
 
 def decode_call(
@@ -29,8 +41,11 @@ def decode_call(
     device = queries.latent.device
     cache = cache_rows(kv, queries.widths, device)
     tokens, heads, _ = queries.latent.shape
+    check_limit("q", tokens, "tokens", MOST_TOKENS)
+    check_limit("kv", len(cache.latent), "pages", MOST_INDEX)
     seq_lens = check_indices("seq_lens", seq_lens, ("batch",), device)
     batch = len(seq_lens)
+    check_limit("seq_lens", batch, "requests", MOST_TOKENS)
     if table_indptr is None:
         block_table = check_indices("block_table", block_table, (batch, "pages a request"), device)
     else:
@@ -79,6 +94,21 @@ def scale_for_each(
     return scale.reshape(-1).expand(count)
 
 
+def stacked(name: str, states: torch.Tensor | Sequence[torch.Tensor]) -> torch.Tensor:
+    if not isinstance(states, list | tuple):
+        return check_tensor(name, states)
+    if not states:
+        raise ValueError(f"{name} is empty; expected at least one state")
+    first = check_tensor(f"{name}[0]", states[0])
+    for index, state in enumerate(states):
+        check_tensor(f"{name}[{index}]", state, shape=first.shape, dtypes=[first.dtype], device=first.device)
+    return torch.stack(states)
+
+
+def out_dtype_for(queries: torch.Tensor) -> torch.dtype:
+    return torch.bfloat16 if queries.dtype == FP8 else queries.dtype
+
+
 def _max_queries(given: int | None, tokens: int, batch: int, *, is_ragged: bool) -> int:
     if given is not None:
         check_int("max_queries", given, least=1)
@@ -98,7 +128,6 @@ def _max_queries(given: int | None, tokens: int, batch: int, *, is_ragged: bool)
 
 def _output(out: torch.Tensor | None, latent: torch.Tensor) -> torch.Tensor:
     if out is None:
-        dtype = torch.bfloat16 if latent.dtype == FP8 else latent.dtype
-        return torch.empty(latent.shape, dtype=dtype, device=latent.device)
+        return torch.empty(latent.shape, dtype=out_dtype_for(latent), device=latent.device)
     dtypes = FLOAT_DTYPES if latent.dtype == torch.float32 else HALF_DTYPES
     return check_tensor("out", out, shape=latent.shape, dtypes=dtypes, device=latent.device)

@@ -28,6 +28,15 @@ class MLAPlan:
         tiles = (seq_lens.clamp(1, _MOST_TILES * TILE) + (TILE - 1)) // TILE
         torch.cumsum(tiles, dim=0, out=self.ends)
 
+    def as_arguments(self) -> tuple[torch.Tensor]:
+        return (self.ends,)
+
+    @classmethod
+    def from_arguments(cls, ends: torch.Tensor) -> "MLAPlan":
+        plan = object.__new__(cls)
+        plan.ends = ends
+        return plan
+
     @staticmethod
     def check(plan: object, batch: int, device: torch.device) -> None:
         if not isinstance(plan, MLAPlan):

@@ -6,7 +6,8 @@ import torch
 
 from moeyard.formats.numbers import MX_BLOCK, format_named
 from moeyard.formats.tensor import QuantizedTensor
-from moeyard.matmul.weight import MAX_EXPERTS
+from moeyard.matmul.api import MAX_ROWS
+from moeyard.matmul.weight import MAX_EXPERTS, MAX_N
 from moeyard.moe import stages
 from moeyard.moe.spec import MAX_GROUPS, MAX_TOP_K, RoutingRule, Rows, activation_named
 from moeyard.runtime.checks import (
@@ -15,11 +16,14 @@ from moeyard.runtime.checks import (
     INDEX_DTYPES,
     check_choice,
     check_int,
+    check_limit,
     check_tensor,
 )
 from moeyard.runtime.dump import dumped
+from moeyard.runtime.entry import public_op
 
 
+@public_op
 @dumped()
 def route(
     logits: torch.Tensor,
@@ -43,7 +47,8 @@ def route(
     A NaN score is chosen first, so that it shows in the weights. Ids are always valid and distinct.
     """
     check_tensor("logits", logits, shape=("tokens", "experts"), dtypes=FLOAT_DTYPES)
-    experts = logits.shape[1]
+    tokens, experts = logits.shape
+    check_limit("logits", tokens, "tokens", MAX_ROWS)
     if not 1 <= experts <= MAX_EXPERTS:
         raise ValueError(f"logits has {experts} experts; expected 1 to {MAX_EXPERTS}")
     check_choice("scoring", scoring, ("softmax", "sigmoid"))
@@ -83,6 +88,7 @@ def swiglu(
     counts: torch.Tensor | None = ...,
     backend: str | None = ...,
 ) -> QuantizedTensor: ...
+@public_op
 @dumped()
 @torch.no_grad()
 def swiglu(
@@ -106,10 +112,13 @@ def swiglu(
     step = 2 * MX_BLOCK if out_format is not None and format_named(out_format, "out_format").is_mx else 2
     if h.dim() == 0 or h.shape[-1] % step:
         raise ValueError(f"h has shape {list(h.shape)}; expected rows of a multiple of {step}")
+    check_limit("h", h.shape[:-1].numel(), "rows", MAX_ROWS)
+    check_limit("h", h.shape[-1], "columns", MAX_N)
     if counts is not None:
         if h.dim() not in (2, 3):
             raise ValueError(f"h has shape {list(h.shape)}; with counts, expected two or three axes")
         groups = len(h) if h.dim() == 3 else 1
+        check_limit("h", groups, "experts", MAX_EXPERTS)
         check_tensor("counts", counts, shape=(groups,), dtypes=INDEX_DTYPES, device=h.device)
     chosen = stages.choose(backend, h.device, h.shape[-1] // 2)
     return stages.activate(h, activation_named(activation, limit), chosen, counts=counts, format=out_format)

@@ -1,7 +1,5 @@
 """`quantize`: validate, allocate, choose, launch."""
 
-import math
-
 import torch
 
 from moeyard.formats.encode import SCALE_RULES, empty_quantized, encode
@@ -9,10 +7,14 @@ from moeyard.formats.numbers import MX_BLOCK, format_named
 from moeyard.formats.tensor import QuantizedTensor
 from moeyard.quant.rows import MOST_AXES, MOST_ROWS, PIECE, rows_of
 from moeyard.runtime.backends import choose_backend
-from moeyard.runtime.checks import FLOAT_DTYPES, check_choice, check_tensor, with_aligned_rows
+from moeyard.runtime.checks import FLOAT_DTYPES, check_choice, check_limit, check_tensor, with_aligned_rows
 from moeyard.runtime.dump import dumped
+from moeyard.runtime.entry import public_op
+
+_MOST_COLUMNS = 2**31 - 1
 
 
+@public_op
 @dumped()
 def quantize(
     x: torch.Tensor, format: str, *, rule: str = "floor", backend: str | None = None
@@ -33,6 +35,8 @@ def quantize(
         raise ValueError("x has no axes; expected at least one")
     if target.is_mx and x.shape[-1] % MX_BLOCK:
         raise ValueError(f"x has shape {list(x.shape)}; {format} needs rows of a multiple of {MX_BLOCK}")
+    check_limit("x", x.shape[:-1].numel(), "rows", MOST_ROWS)
+    check_limit("x", x.shape[-1], "columns", _MOST_COLUMNS)
     backend = choose_backend("quantize", backend, x.device, lambda name: _why_unsupported(name, x))
     if backend == "torch" or x.numel() == 0:
         return encode(x, format, rule)
@@ -54,6 +58,4 @@ def quantize(
 def _why_unsupported(backend: str, x: torch.Tensor) -> str | None:
     if backend == "native" and x.shape[-1] % PIECE:
         return f"it needs rows of a multiple of {PIECE} elements, and these have {x.shape[-1]}"
-    if (rows := math.prod(x.shape[:-1])) > MOST_ROWS:
-        return f"it takes at most {MOST_ROWS} rows, and x has {rows}"
     return None
