@@ -17,6 +17,7 @@ from moeyard.moe.spec import MAX_TOP_K, Rows, activation_named
 from moeyard.quant.api import quantize
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.checks import FLOAT_DTYPES, HALF_DTYPES, INDEX_DTYPES, check_tensor
+from moeyard.runtime.entry import public_op
 
 
 class MoE(torch.nn.Module):
@@ -71,6 +72,7 @@ class MoE(torch.nn.Module):
         self.fuse = fuse
         self.backend = backend
 
+    @public_op
     @torch.no_grad()
     def forward(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
         """Each token's weighted sum of its experts. `x` is [tokens, H] and the routing [tokens, top_k].
@@ -116,6 +118,13 @@ class MoE(torch.nn.Module):
         ):
             return None
         return grouped_gemm(inner, self.down.packed, out=ep.combine_buffer(got.handle), **options)
+
+    def as_arguments(self) -> tuple[Any, ...]:
+        """All that a call depends on, in the order in which the `moe` operator takes it."""
+        holders = (self.gate_up, self.down, self.shared_gate_up, self.shared_down)
+        weights = [holder.packed for holder in holders if holder is not None]
+        options = (list(self.activation), self.activation_format, self.batch_invariant, self.fuse)
+        return weights, self.gate_up_bias, self.down_bias, *options, self.backend, self.ep
 
     def extra_repr(self) -> str:
         return f"experts={self.experts}, hidden={self.hidden}, inner={self.inner}, ep={self.ep}"
