@@ -1,5 +1,6 @@
 """GPU kernels for serving DeepSeek-style models."""
 
+from moeyard import library as library  # registers the operators
 from moeyard.ep.api import ExpertParallel
 from moeyard.ep.config import EPConfig
 from moeyard.ep.errors import PeerTimeout, RoutingError
@@ -12,6 +13,7 @@ from moeyard.mla.plan import MLAPlan
 from moeyard.moe.api import route, swiglu
 from moeyard.moe.layer import MoE
 from moeyard.quant.api import quantize
+from moeyard.runtime.workspace import workspace_bytes
 
 __version__ = "0.1.0"
 
@@ -35,4 +37,5 @@ __all__ = [
     "route",
     "swiglu",
     "unpack_rope_split2",
+    "workspace_bytes",
 ]
