@@ -1,0 +1,161 @@
+import ctypes
+import sys
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import moeyard as my
+from moeyard.runtime import backends, repeat
+from moeyard.runtime import device as devices
+from moeyard.runtime.watch import tensors_in
+from moeyard.testing.gemm import in_format, offsets_of
+from moeyard.testing.mla_inputs import Inputs, Shape
+from moeyard.testing.moe import Experts, part_of, random_mxfp4, random_routing
+
+HIDDEN, INNER, EXPERTS, TOKENS = 256, 128, 4, 6
+
+
+class Call(NamedTuple):
+    op: object
+    args: tuple
+    options: dict
+
+    def __call__(self, **changes):
+        return self.op(*self.args, **self.options | changes)
+
+    def results(self, **changes):
+        """The bytes of what it returns, or else of the cache that it fills."""
+        tensors = list(tensors_in(self(**changes))) or tensors_in(self.args[0])
+        return [each.contiguous().view(torch.uint8).clone() for each in tensors]
+
+
+def rows(device, *shape):
+    return torch.randn(*shape, device=device).bfloat16()
+
+
+def weight(device, *experts):
+    """Its scales are fixed, as their range is part of a call's signature."""
+    plain = random_mxfp4((*experts, INNER, HIDDEN), device)
+    plain.scales.fill_(122)
+    return my.pack_weight(plain)
+
+
+def gemm(device, format="bf16", **options):
+    return Call(my.gemm, (in_format(rows(device, TOKENS, HIDDEN), format), weight(device)), options)
+
+
+def grouped(device, **options):
+    a = rows(device, *([EXPERTS] if "counts" in options else []), TOKENS, HIDDEN)
+    return Call(my.grouped_gemm, (a, weight(device, EXPERTS)), options)
+
+
+def decode(device, *shape, extra=None, **traits):
+    inputs = Inputs(Shape((70, 130), *shape, **traits), device, seed=int(torch.randint(99, ())))
+    options = inputs.options | {"softmax_scale": 0.04} | (extra or {})
+    return Call(my.mla_decode, (inputs.q, inputs.kv, inputs.block_table, inputs.seq_lens), options)
+
+
+def append(device, split=False):
+    cache, new = rows(device, 3, 4, 576), rows(device, TOKENS, 576).split((512, 64), dim=1)
+    slots = torch.randperm(12, device=device)[:TOKENS]
+    return Call(my.mla_append, (my.unpack_rope_split2(cache) if split else cache, *new, slots), {})
+
+
+def layer(device, activation="swiglu", shared=False, **options):
+    experts = Experts.random(EXPERTS, HIDDEN, INNER, device, activation)
+    if shared:
+        options["shared"] = tuple(my.pack_weight(part_of(w, 0)) for w in (experts.gate_up, experts.down))
+    batch = (rows(device, TOKENS, HIDDEN), *random_routing(TOKENS, EXPERTS, 2, device))
+    return Call(experts.layer(**options), batch, {})
+
+
+def planned(device):
+    return decode(device, extra={"plan": my.MLAPlan(2, device=device)})
+
+
+# Each builds a call on new values, with the same signature every time.
+CALLS = {
+    "quantize": lambda d: Call(my.quantize, (rows(d, TOKENS, HIDDEN), "mxfp4"), {}),
+    "quantize a view": lambda d: Call(my.quantize, (rows(d, TOKENS, HIDDEN)[::2, 64:], "fp8_row"), {}),
+    "gemm": gemm,
+    "gemm fp8": lambda d: gemm(d, "fp8_row", bias=rows(d, INNER), out_dtype=torch.float32),
+    "gemm widened": lambda d: gemm(d, "mxfp8", out=rows(d, TOKENS, 2 * INNER)[:, INNER:]),
+    "grouped_gemm": lambda d: grouped(d, offsets=offsets_of([1, 0, 3, 2], d)),
+    "grouped_gemm by counts": lambda d: grouped(
+        d, counts=torch.tensor([6, 0, 1, 2], device=d), out=rows(d, EXPERTS, TOKENS, INNER), expected_rows=2
+    ),
+    "mla_decode": decode,
+    "mla_decode ragged fp8": lambda d: decode(d, 8, (1, 2), "fp8", "fp8", rope_split2=True),
+    "mla_decode 656": lambda d: decode(d, cache="fp8_656", extra={"out": rows(d, 2, 16, 512)}),
+    "mla_decode planned": planned,
+    "mla_append": append,
+    "mla_append to a pair": lambda d: append(d, split=True),
+    "route": lambda d: Call(my.route, (rows(d, TOKENS, 16), 3), {"scoring": "sigmoid", "bias": rows(d, 16)}),
+    "swiglu": lambda d: Call(my.swiglu, (rows(d, TOKENS, HIDDEN),), {}),
+    "swiglu quantized": lambda d: Call(my.swiglu, (rows(d, TOKENS, HIDDEN),), {"out_format": "mxfp8"}),
+    "moe": layer,
+    "moe with everything": lambda d: layer(d, "gpt_oss", shared=True, activation_format="fp8_row"),
+    "moe unfused": lambda d: layer(d, fuse=False),
+}
+
+
+@pytest.fixture
+def calls():
+    return CALLS
+
+
+@pytest.fixture(params=CALLS)
+def build(request):
+    return CALLS[request.param]
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Makes the CPU an H100 whose driver runs nothing. Lists (stream, geometry, struct) for each launch."""
+    from moeyard.runtime import driver, launch, tensor_map
+    from moeyard.runtime.params import param_layout
+
+    seen, success = [], driver.cu.CUresult.CUDA_SUCCESS
+
+    def load(kernel, source, device):
+        kernel._source, kernel._device, kernel._layout = source, device, param_layout(source)
+        kernel._function = kernel
+
+    def launch_kernel(config, kernel, arguments, _):
+        struct = ctypes.string_at(ctypes.c_void_p.from_address(arguments).value, kernel._layout.size)
+        geometry = (config.gridDimX, config.gridDimY, config.gridDimZ, config.blockDimX, config.numAttrs)
+        seen.append((int(config.hStream), (kernel._source, geometry, config.sharedMemBytes), struct))
+        return (success,)
+
+    def encode_tiled(descriptor, kind, rank, address, *arrays):
+        described = bytes(address) + b"".join(map(bytes, arrays[:3]))
+        ctypes.memmove(descriptor, described, len(described))
+        return 0
+
+    for owner, name, stand_in in (
+        (devices, "DeviceInfo", lambda *_, **__: devices.H100),
+        (backends, "_why_no_native", lambda _: None),
+        (launch.Kernel, "__init__", load),
+        (launch.Kernel, "resident_clusters", lambda *_, **__: 16),
+        (tensor_map, "_encode_tiled", lambda: encode_tiled),
+        (driver, "_primary_context", lambda _: None),
+        (driver.cu, "cuCtxPushCurrent", lambda _: (success,)),
+        (driver.cu, "cuCtxPopCurrent", lambda: None),
+        (driver.cu, "cuLaunchKernelEx", launch_kernel),
+    ):
+        monkeypatch.setattr(owner, name, stand_in)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
+    monkeypatch.setenv("MOEYARD_BACKEND", "native")
+    forget_the_device()
+    yield seen
+    forget_the_device()
+
+
+def forget_the_device():
+    repeat.forget()
+    packages = tuple(f"moeyard.{name}" for name in ("runtime.", "matmul.native", "mla.native", "moe.native"))
+    for name, module in list(sys.modules.items()):
+        for value in vars(module).values() if name.startswith(packages) else ():
+            if hasattr(value, "cache_clear"):
+                value.cache_clear()
