@@ -151,7 +151,6 @@ def _native_tiling(problem: Problem, config: "NativeConfig") -> Tiling:
             "epilogue": "shared_sum" if is_split else config.epilogue,
             "scheduler": "split_k" if is_split else "persistent",
             "operand": route_for(problem).operand.removesuffix("_row"),
-            "instruction": config.instruction,
         },
     )
 
@@ -176,6 +175,5 @@ def _triton_tiling(problem: Problem, config: "TritonConfig") -> Tiling:
             "epilogue": "workspace_sum" if is_split else config.epilogue,
             "scheduler": "split_k" if is_split else "tiles",
             "operand": config.method,
-            "instruction": "compiler",
         },
     )

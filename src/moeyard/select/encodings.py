@@ -72,7 +72,6 @@ GEMM_VOCABULARIES = (
     Vocabulary("scheduler", {"tiles": _anywhere, "split_k": _anywhere, "persistent": _hopper}),
     Vocabulary("output", {"plain": _anywhere, "gated": _hopper, "scattered": _hopper}),
     Vocabulary("operand", dict.fromkeys(("bf16", "fp16", "fp8", "scaled"), _anywhere)),
-    Vocabulary("instruction", {"compiler": _anywhere, "wgmma": _hopper, "mma": _hopper}),
     Vocabulary("a_format", _FORMATS),
     Vocabulary("w_format", _FORMATS),
 )

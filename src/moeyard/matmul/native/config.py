@@ -24,7 +24,6 @@ class NativeConfig(Config):
     stages: int = 4
     blocks: int = 1  # that fit on an SM together
     epilogue: str = "direct"  # or "tma"
-    instruction: str = "wgmma"  # or "mma", the warp-level one
 
     @property
     def backend(self) -> str:

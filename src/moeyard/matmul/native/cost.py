@@ -15,7 +15,6 @@ from moeyard.runtime.device import DeviceInfo
 
 _CLOCKS_PER_US = 1755
 _MEMORY_BYTES_PER_CLOCK = 1770
-_MMA_SAVING = 80  # clocks of a step
 _UNEVEN_SHARES = (0.6, 1.0, 1.0, 1.4)  # of the expected rows: routing is never equal
 
 
@@ -68,7 +67,6 @@ def estimated_us(problem: Problem, config: NativeConfig, info: DeviceInfo) -> fl
     step = 0.0
     for width, count in widths.items():
         tensor, decode = c.tensor * width, c.decode + c.decode_per_token * width
-        decode -= _MMA_SAVING * (config.instruction == "mma")
         chain = (tensor + decode + c.latency) / (config.consumers * together)
         step += slowest(tensor, decode, chain, load, ring) * count / sum(widths.values())
 

@@ -68,7 +68,7 @@ struct Reader {
   u32 bf16_table_low = held(0x30201000);
 
   DEVICE explicit Reader(Place at) {
-    const int lane = at.lane, row = at.row_in_strip(), slot = at.first_slot() * kStripSlotBytes;
+    const int lane = at.lane, row = at.row_in_strip(0), slot = at.first_slot() * kStripSlotBytes;
     // A lane receives the pairs of K that two neighbouring lanes point at. The 8-bit fragment wants
     // adjacent pairs, and the 16-bit one pairs that are four apart.
     const int pair = kOperand == kE4m3 ? lane % 8 : lane % 8 / 2 + lane % 2 * 4;
@@ -89,13 +89,16 @@ struct Panel {
   u32 bf16_table_low;
 
   DEVICE void load(const Ring& ring, int own, const Reader& reader) {
-    const u32 slot = ring.strip(own);
+    const u32 elements_at =
+        ring.strip(0) + reader.elements_at + own * (GATED ? kElementBytes / 2 : kStripSlotBytes);
+    const u32 scales_at =
+        ring.strip(0) + reader.scales_at + own * (GATED ? 32 * kPanelBlocks : kStripSlotBytes);
     bf16_table_low = reader.bf16_table_low;
 #pragma unroll
     for (int i = 0; i < kPanelBlocks * kWords; i += 4) {
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(words[i]), "=r"(words[i + 1]), "=r"(words[i + 2]), "=r"(words[i + 3])
-                   : "r"(slot + reader.elements_at + i * 128)
+                   : "r"(elements_at + i * 128)
                    : "memory");
     }
     if constexpr (BLOCK_SCALES && GATED) {
@@ -103,13 +106,13 @@ struct Panel {
       for (int row = 0; row < 2; ++row) {
         asm volatile("ld.shared.u32 %0, [%1];"
                      : "=r"(scales[row])
-                     : "r"(slot + reader.scales_at + row * kStripSlotBytes)
+                     : "r"(scales_at + row * kStripSlotBytes)
                      : "memory");
       }
     } else if constexpr (BLOCK_SCALES) {
       asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];"
                    : "=r"(scales[0]), "=r"(scales[1])
-                   : "r"(slot + reader.scales_at)
+                   : "r"(scales_at)
                    : "memory");
     }
   }

@@ -20,7 +20,7 @@ DEVICE void apply_scales(const Params& p, const Tile& tile, Place at, const Rows
   float factors[STRIPS][2], biases[STRIPS][2];
 #pragma unroll
   for (int i = 0; i < STRIPS * 2; ++i) {
-    const i64 matrix = GATED ? 2 * tile.expert + i : tile.expert;
+    const i64 matrix = GATED ? 2 * tile.expert + i % 2 : tile.expert;
     const i64 channel = matrix * p.n + min(at.column(tile, i / 2) + (GATED ? 0 : i % 2), p.n - 1);
     factors[i / 2][i % 2] = rows[i / 2][i % 2].factor() * (BLOCK_SCALES ? 1.f : p.channel_scales[channel]);
     biases[i / 2][i % 2] = add_bias && p.bias ? load_bias(p, channel) : 0.f;
@@ -56,8 +56,8 @@ DEVICE float gated(const Params& p, float gate, float up) {
 template <int kCount>
 DEVICE void apply_gate(const Params& p, float (&sums)[STRIPS][kCount]) {
 #pragma unroll
-  for (int i = 0; i < (GATED ? kCount / 2 : 0); ++i) {
-    float* gate = sums[0] + i / 2 * 4 + i % 2;
+  for (int i = 0; i < (GATED ? STRIPS * kCount / 2 : 0); ++i) {
+    float* gate = sums[2 * i / kCount] + i / 2 * 4 % kCount + i % 2;
     *gate = gated(p, gate[0], gate[2]);
   }
 }
@@ -108,18 +108,20 @@ DEVICE void store_directly(const Params& p, const Tile& tile, Place at, const Su
 
 // Hands the tile to the copy engine, so that the next tile's products overlap the writes.
 DEVICE void store_through_shared(const Params& p, const Tile& tile, Place at, const Sums<TOKENS>& sums) {
-  const int team = at.row_group / kStripsPerOutput;  // the warpgroups that fill the same columns
-  const bool issues = threadIdx.x % (128 * kStripsPerOutput) == 0;
-  const u32 staging = shared_at(kScratchAt + team * STRIPS * kBoxBytes);
+  constexpr int kTeamThreads = GATED && STRIPS == 1 ? 256 : 128;  // those that fill the same boxes
+  const int barrier = 1 + threadIdx.x / kTeamThreads;
+  const bool issues = threadIdx.x % kTeamThreads == 0;
+  const u32 staging = shared_at(kScratchAt + at.first_slot() / kStripsPerOutput * kBoxBytes);
   if (issues) bulk_wait_read<0>();
-  named_sync(1 + team, 128 * kStripsPerOutput);  // the last tile has left the staging area
+  named_sync(barrier, kTeamThreads);  // the last tile has left the staging area
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const int token = at.token_in_fragment() + i;
-    const u32 swizzled = staging + token * 128 + (at.row_in_strip() * 2 ^ token * 16);
+  for (int k = 0; k < 2 * STRIPS; ++k) {
+    const int own = k / 2, i = k % 2, token = at.token_in_fragment() + i;
+    const u32 swizzled =
+        staging + own / kStripsPerOutput * kBoxBytes + token * 128 + (at.row_in_strip(own) * 2 ^ token * 16);
 #pragma unroll
-    for (int j = 0; j < STRIPS * kWarpFragments; ++j) {
-      const float* fragment = &sums[j / kWarpFragments][j % kWarpFragments * 4];
+    for (int j = 0; j < kWarpFragments; ++j) {
+      const float* fragment = &sums[own][4 * j];
       const u32 pair = round_pair<kOut>(fragment[i], fragment[2 + i]);
       if constexpr (GATED) {
         asm volatile("st.shared.u16 [%0], %1;" ::"r"(swizzled + j * 1024), "h"(u16(pair)) : "memory");
@@ -129,10 +131,10 @@ DEVICE void store_through_shared(const Params& p, const Tile& tile, Place at, co
     }
   }
   fence_async_proxy();
-  named_sync(1 + team, 128 * kStripsPerOutput);  // every warp has written its columns
+  named_sync(barrier, kTeamThreads);  // every warp has written its columns
   if (issues) {
 #pragma unroll
-    for (int own = 0; own < STRIPS; ++own) {
+    for (int own = 0; own < STRIPS; own += kStripsPerOutput) {
       asm volatile(
           "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&p.out_map),
           "r"(at.first_column(tile, own)), "r"(tile.first_token), "r"(tile.group),

@@ -33,8 +33,8 @@ DEVICE void consume(const Params& p, Place at) {
     barrier_wait(ring.full(), ring.parity);  // the first panel brings the row tops
 #pragma unroll
     for (int i = 0; i < STRIPS * 2; ++i) {
-      const u32 address = ring.strip(at.first_slot() + (GATED ? i : i / 2)) + kPanelBytes +
-                          at.row_in_strip() + (GATED ? 0 : i % 2);
+      const u32 address = ring.strip(at.first_slot() + (GATED ? i % 2 : i / 2)) + kPanelBytes +
+                          at.row_in_strip(i / 2) + (GATED ? 0 : i % 2);
       int top;
       asm volatile("ld.shared.u8 %0, [%1];" : "=r"(top) : "r"(address) : "memory");
       rows[i / 2][i % 2].set(top);

@@ -27,6 +27,7 @@ _EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 # a taller one, it delays the first panels.
 _PREFETCH_BYTES = 16 << 20
 _TALLEST_PREFETCHING_TILE = 32
+_PREFETCH_POLICY = _EVICT_NORMAL
 
 
 class _Plan(NamedTuple):
@@ -97,7 +98,6 @@ def kernel_source(
         MAX_EXPERTS=shape.table_experts(problem),
         TOKENS=config.tokens,
         WIDTH_STEP=shape.width_step(problem, config),
-        WARP_MMA=config.instruction == "mma",
         ROW_GROUPS=config.row_groups,
         STRIPS=config.strips,
         K_GROUPS=config.k_groups,
@@ -139,6 +139,7 @@ def _plan(problem: Problem, config: NativeConfig, staged: bool, paired: bool, de
     read_once = problem.expected_rows <= config.tokens
     params = {
         "weight_policy": _EVICT_FIRST if read_once else _EVICT_NORMAL,
+        "prefetch_policy": _PREFETCH_POLICY,
         "m": problem.m,
         "n": problem.n // 2 if problem.output == "gated" else problem.n,
         "experts": problem.experts,

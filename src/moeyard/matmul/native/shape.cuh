@@ -27,6 +27,7 @@ struct Params {
   i64 token_scale_group_stride;
   i64 token_scale_row_stride;
   u64 weight_policy;
+  u64 prefetch_policy;
   float gate_alpha;
   float gate_limit;
   float up_offset;
@@ -56,7 +57,7 @@ constexpr int kPanelBytes = kElementBytes + (BLOCK_SCALES ? kStripRows * kPanelB
 constexpr int kTileStrips = ROW_GROUPS * STRIPS;
 // With GATED, strips come in pairs: the gate and the up rows of the same 64 output columns.
 constexpr int kStripsPerOutput = GATED ? 2 : 1;
-static_assert(!GATED || (STRIPS == 1 && ROW_GROUPS % 2 == 0));
+static_assert(!GATED || kTileStrips % 2 == 0);
 constexpr int kSlices = K_GROUPS * SPLIT;
 constexpr int kClusterSize = SPLIT * MULTICAST;
 constexpr int kConsumerWarps = 4 * ROW_GROUPS * K_GROUPS;

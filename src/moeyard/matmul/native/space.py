@@ -7,7 +7,6 @@ from moeyard.matmul.layouts import HOPPER
 from moeyard.matmul.native import config as shape
 from moeyard.matmul.native.config import NativeConfig
 from moeyard.matmul.native.cost import estimated_us
-from moeyard.matmul.native.route import route_for
 from moeyard.matmul.space import Problem
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.device import DeviceInfo
@@ -16,7 +15,6 @@ _TOKENS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
 _WARPGROUPS = ((1, 1, 2), (1, 1, 3), (1, 1, 4), (2, 1, 1), (2, 1, 2), (3, 1, 1), (4, 1, 1), (2, 2, 1))
 _CLUSTERS = ((1, 1), (1, 2), (2, 1), (2, 2), (4, 1), (8, 1))
 _LEAST_STAGES, _MOST_STAGES = 3, 16
-_TALLEST_MMA_TILE = 16  # each warp reads all the tokens for itself
 _RESERVED_SHARED_BYTES = 1024  # the system takes this much for each block
 
 
@@ -34,15 +32,10 @@ def candidates(problem: Problem, info: DeviceInfo) -> list[NativeConfig]:
     # A tile may be as tall as the expected rows, and one size more.
     heights = _TOKENS[: 2 + sum(tokens < problem.expected_rows for tokens in _TOKENS)]
     found = []
-    for tokens, warpgroups, cluster, blocks, epilogue, instruction in itertools.product(
-        heights,
-        _WARPGROUPS,
-        _CLUSTERS,
-        (1, 2),
-        ("direct", "tma"),
-        ("wgmma", "mma"),
+    for tokens, warpgroups, cluster, blocks, epilogue in itertools.product(
+        heights, _WARPGROUPS, _CLUSTERS, (1, 2), ("direct", "tma")
     ):
-        config = NativeConfig(tokens, *warpgroups, *cluster, 0, blocks, epilogue, instruction)
+        config = NativeConfig(tokens, *warpgroups, *cluster, 0, blocks, epilogue)
         if _is_sensible(problem, config, info) and shape.registers(problem, config):
             room = (info.shared_memory + _RESERVED_SHARED_BYTES) // blocks - _RESERVED_SHARED_BYTES
             room -= shape.shared_bytes(problem, config)
@@ -55,14 +48,7 @@ def candidates(problem: Problem, info: DeviceInfo) -> list[NativeConfig]:
 def _is_sensible(problem: Problem, config: NativeConfig, info: DeviceInfo) -> bool:
     if config.tokens < min(problem.expected_rows // 4, 64):
         return False
-    if config.instruction == "mma" and (
-        # Its sums need not round as wgmma's do.
-        config.tokens > _TALLEST_MMA_TILE
-        or problem.batch_invariant
-        or route_for(problem).operand == "fp8_row"
-    ):
-        return False
-    if problem.output == "gated" and (config.row_groups % 2 or config.strips > 1):
+    if problem.output == "gated" and config.tile_strips % 2:
         return False
     if config.multicast > 1 and (config.tokens % 16 or config.tokens < 32 or problem.gathered):
         return False

@@ -40,22 +40,24 @@ DEVICE i64 weight_strip(const Params& p, const Tile& tile, int strip) {
 }
 
 // Where a consumer thread stands in its block. It serves two weight rows of each of its strips, which are
-// neighbours. With GATED they are one column's gate and up rows instead, so two warpgroups share two strips.
+// neighbours. With GATED they are one column's gate and up rows instead, so each product takes half of two
+// strips.
 struct Place {
   int k_group;
   int row_group;
   int warp;  // within the warpgroup
   int lane;
 
-  DEVICE int first_slot() const { return GATED ? row_group & ~1 : row_group * STRIPS; }
-  DEVICE int row_in_strip() const {
-    return lane / 4 * 2 + (GATED ? row_group % 2 * 32 + warp / 2 * 16 + warp % 2 : 16 * warp);
+  DEVICE int first_slot() const { return row_group * STRIPS & -kStripsPerOutput; }
+  DEVICE int row_in_strip(int own) const {
+    return lane / 4 * 2 +
+           (GATED ? (row_group * STRIPS + own) % 2 * 32 + warp / 2 * 16 + warp % 2 : 16 * warp);
   }
   DEVICE int token_in_fragment() const { return lane % 4 * 2; }
   DEVICE int first_column(const Tile& tile, int own) const {
     return (tile.first_strip + first_slot() + own) / kStripsPerOutput * kStripRows;
   }
-  DEVICE int column(const Tile& tile, int own) const { return first_column(tile, own) + row_in_strip(); }
+  DEVICE int column(const Tile& tile, int own) const { return first_column(tile, own) + row_in_strip(own); }
 };
 
 struct ExpertRows {
@@ -118,7 +120,9 @@ DEVICE bool find_tile(const Params& p, u32 index, Tile& tile) {
     const u32 in_band = row_tile - band_start * row_tiles;
     const u32 height = min(kBand, token_tiles - band_start);
     row_tile = in_band / height;
-    token_tile = band_start + in_band % height;
+    // An expert's last tile is narrow. Turning with each wave deals those out to all the blocks.
+    const u32 wave = kGrouped ? (index - in_band % height) / (gridDim.x / kClusterSize) : 0;
+    token_tile = band_start + (in_band + wave) % height;
   }
   tile.expert = expert;
   tile.group = kGrouped && p.by_counts ? expert : 0;

@@ -116,8 +116,9 @@ DEVICE void bulk_load(u32 destination, const void* source, u32 bytes, u32 barrie
       : "memory");
 }
 
-DEVICE void bulk_prefetch_l2(const void* source, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+DEVICE void bulk_prefetch_l2(const void* source, u32 bytes, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source), "r"(bytes),
+               "l"(policy));
 }
 
 DEVICE void bulk_store(void* destination, u32 source, u32 bytes) {
