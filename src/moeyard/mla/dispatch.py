@@ -21,7 +21,7 @@ from moeyard.runtime.checks import check_int, has_aligned_rows
 from moeyard.runtime.device import DeviceInfo, device_info
 
 _MOST_CONTEXT = 1 << 30
-_MOST_TILES = (1 << 31) - 1
+_MOST_TILES = 1 << 30
 
 
 def run_decode(
@@ -104,5 +104,5 @@ def _why_unsupported(backend: str, call: DecodeCall, case: Case) -> str | None:
         return explain_miss(backend, case)
     if call.capacity > _MOST_CONTEXT or call.batch * ceil_div(call.capacity, TILE) > _MOST_TILES:
         spanned = f"{call.batch} x {call.capacity}"
-        return f"the block table spans {spanned} tokens; the most is 2^30 a request, and 2^37 in all"
+        return f"the block table spans {spanned} tokens; the most is 2^30 a request, and 2^36 in all"
     return _why_cache_is_unreadable(backend, call.kv)

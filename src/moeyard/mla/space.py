@@ -58,6 +58,7 @@ class Config:
     stages: int
     cluster: int = 1  # blocks that share each load
     prefetch: int = 0  # tiles sent to L2 before the kernel ahead has ended
+    in_flight: int = 0  # the most tiles on their way at once; 0 for one in each stage
     step: int = TILE  # tokens in one product
     warps: int = 0  # for Triton
 
@@ -122,9 +123,7 @@ def _native(problem: Problem, variant: Variant, info: DeviceInfo) -> list[Config
         if query_major:
             # A part should read several times what its piece writes.
             counts.insert(0, max(min(counts[0], problem.tiles * 16 // min(max(problem.rows, 16), rows)), 1))
-        prefetches = [0]
-        if problem.has_whole_tiles:
-            prefetches = [2, 0] if _leaves_room(problem.case, rows) else [0, 2]
+        prefetches = [2, 0] if _leaves_room(problem.case, rows) else [0, 2]
         depths = _depths(problem, rows, info)
         for stages, cluster, prefetch, parts in itertools.product(depths, clusters, prefetches, counts):
             configs.append(Config(variant.name, rows, parts, stages, cluster, prefetch))
@@ -154,10 +153,8 @@ def _row_counts(problem: Problem, info: DeviceInfo) -> list[int]:
         counts = [16, 32, 64]
         if problem.rule.most_pieces:  # the two kernels order their sums differently
             counts = counts[:2] if case.heads <= 32 else counts[2:]
-    elif case.cache == "fp8_656":
-        counts = [16, 32]  # scales take registers, and so does gathering beside a scorer that widens keys
     else:
-        counts = [16, 32, 48, 64] if problem.has_whole_tiles or case.q == "fp8" else [16, 32, 48]
+        counts = [16, 32, 48, 64]
 
     def cost(rows: int) -> tuple[bool, int, int]:
         row_tiles = ceil_div(problem.rows, rows)

@@ -68,8 +68,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) gemm(const
   if (warp == 0) init_barriers(lane);
   if (!GATHERED && producer == 0 && lane == 0) prefetch_tensor_map(p.tokens_map);
   // No barrier is used, from here or from another block, before it exists. The fence that follows
-  // their set-up is all the ordering needed; a releasing arrival would also flush the SM's writes.
-  if constexpr (kClusterSize > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  // their set-up is all the ordering needed.
+  if constexpr (kClusterSize > 1) cluster_arrive();
   if (!kGrouped && is_producer) prefetch_weights(p, Slice(p, producer), lane);
   if constexpr (kClusterSize > 1) cluster_wait();
   __syncthreads();

@@ -11,7 +11,7 @@
 
 // The smallest kernels need no more than 96 registers a thread. Bounds for a fifth warpgroup hold them to
 // that, which leaves room on each SM for the merge, so that neither waits for the other's blocks to leave.
-constexpr bool kLight = kQuery == kCache && kRows <= (kByteCache ? 16 : 32) && !(kGather && kByteCache);
+constexpr bool kLight = kQuery == kCache && kRows <= (kByteCache ? 16 : 32);
 constexpr int kRegistersAtLaunch = 65536 / kThreads / 8 * 8;
 constexpr int kLoaderRegisters = 512 - kScorerRegisters - 2 * kValueRegisters;
 
@@ -21,7 +21,7 @@ DEVICE void set_registers() {
   if constexpr (!kLight && kRegisters < kRegistersAtLaunch) lower_registers<kRegisters>();
 }
 
-DEVICE void prefetch_first_tiles(const Params& p) {
+DEVICE Segment prefetch_first_tiles(const Params& p) {
   Share share = pipeline().scan.share;
   const Segment segment = take_segment(p, share, false);
 #pragma unroll 1
@@ -29,26 +29,30 @@ DEVICE void prefetch_first_tiles(const Params& p) {
        ahead += kThreads / kGroupThreads) {
     prefetch_tile(p, place_of_keys(p, segment, segment.first_tile + ahead));
   }
+  return segment;
 }
 
 // With kPrefetch, plans while the kernel ahead is still running. That kernel may yet write the lengths, so
 // the plan is a guess: it starts the first tiles on their way to L2, and is kept only if the lengths stay the
 // same.
 DEVICE bool plan_and_wait(const Params& p) {
-  int guess = 0;
-  bool has_share = false;
   if constexpr (kPrefetch > 0) {
-    guess = own_units(p);
-    has_share = find_share(p, guess, pipeline().scan);
-    if (!kGather && has_share) prefetch_first_tiles(p);
+    const int guess = own_units(p);
+    const bool has_share = find_share(p, guess, pipeline().scan);
+    const Segment segment = has_share ? prefetch_first_tiles(p) : Segment{};
+    const u32 page = place_of_keys(p, segment, segment.first_tile).outer;
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    asm volatile("fence.acquire.gpu;" ::: "memory");  // drops the guess from L1
+    // The page is checked only so that the table comes back to L1 together with the lengths.
+    const bool has_moved = place_of_keys(p, segment, segment.first_tile).outer != page;
+    // A thread with several requests cannot tell from their sum that none has changed.
+    if (!__syncthreads_or(has_moved | (own_units(p) != guess) | (p.batch > kThreads))) return has_share;
+  } else {
+    wait_for_previous_kernel();
+    let_next_kernel_start();
   }
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-  if constexpr (kPrefetch > 0) asm volatile("fence.acquire.gpu;" ::: "memory");  // drops the guess from L1
-  const int own = own_units(p);
-  // A thread with several requests cannot tell from their sum that none has changed.
-  if (kPrefetch > 0 && !__syncthreads_or(own != guess || p.batch > kThreads)) return has_share;
-  return find_share(p, own, pipeline().scan);
+  return find_share(p, own_units(p), pipeline().scan);
 }
 
 extern "C" __global__ void __launch_bounds__(kLight ? kThreads + kGroupThreads : kThreads, 1)

@@ -14,6 +14,7 @@ from moeyard.mla.space import Config, Problem, hopper_shared_bytes, is_query_maj
 from moeyard.mla.splits import TILE
 from moeyard.runtime.arithmetic import ceil_div, next_power_of_two
 from moeyard.runtime.checks import with_aligned_rows
+from moeyard.runtime.device import device_info
 from moeyard.runtime.launch import load_kernel
 from moeyard.runtime.source import KernelSource
 from moeyard.runtime.tensor_map import TENSOR_MAP_BYTES, encode
@@ -22,8 +23,10 @@ _FOLDER = Path(__file__).parent
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 _NO_MAP = bytes(TENSOR_MAP_BYTES)
 _MERGE_THREADS = 256
-_MERGE_BLOCKS = 528
-_MOST_GRID_ROWS = 65535
+_MERGE_BLOCKS_PER_SM = 4
+_PIECES_IN_FLIGHT = 10  # in one thread of the merge
+_MOST_WAYS = 32
+_PREFETCH_POLICY = _EVICT_NORMAL
 
 
 def decode(call: DecodeCall, problem: Problem, config: Config) -> None:
@@ -58,6 +61,7 @@ def decode(call: DecodeCall, problem: Problem, config: Config) -> None:
         "table_length": call.block_table.shape[-1],
         # Keys that no other block will read should not push the pieces' results out of L2.
         "cache_policy": _EVICT_FIRST if row_tiles == 1 else _EVICT_NORMAL,
+        "prefetch_policy": _PREFETCH_POLICY,
         "pages": len(call.kv.latent),
         "parts": config.parts,
         "most_pieces": rule.most_pieces,
@@ -94,6 +98,7 @@ def decode_source(case: Case, config: Config, page_size: int, gather: bool, even
         EVEN_SPLIT=even_split,
         SHARED_BYTES=hopper_shared_bytes(case, config.rows, config.stages),
         PREFETCH=config.prefetch,
+        IN_FLIGHT=config.in_flight or config.stages,
     )
 
 
@@ -139,14 +144,20 @@ def _tensor_maps(kv: Rows, gather: bool) -> dict[str, bytes]:
 
 
 def _merge(shared: dict[str, Any], problem: Problem, config: Config, device: torch.device) -> None:
-    rule, latent = problem.rule, problem.case.widths[0]
-    ways = min(
-        next_power_of_two(ceil_div(rule.merge_length(problem.batch, config.parts, problem.context), 5)), 32
-    )
-    blocks = ceil_div(problem.rows * latent // 8 * ways, _MERGE_THREADS)
+    rule, latent, sms = problem.rule, problem.case.widths[0], device_info(device).sm_count
+    length = rule.merge_length(problem.batch, config.parts, problem.context)
+    requests = problem.batch if rule.most_pieces else min(problem.batch, config.parts)  # that can be split
+
+    def chunks(ways: int) -> int:
+        return ceil_div(problem.rows * latent // 8 * ways, _MERGE_THREADS)
+
+    ways = min(next_power_of_two(ceil_div(length, _PIECES_IN_FLIGHT)), _MOST_WAYS)
+    # Twice the ways, if the blocks still fit beside the decode kernel's. Fixed splits ignore the batch.
+    if not rule.most_pieces and 2 * length > ways * _PIECES_IN_FLIGHT and requests * chunks(2 * ways) <= sms:
+        ways = min(2 * ways, _MOST_WAYS)
     load_kernel(merge_source(latent, ways), device).launch(
-        shared | {"opening_slots": 0 if rule.most_pieces else config.parts},
-        grid=(min(blocks, max(_MERGE_BLOCKS // problem.batch, 1)), min(problem.batch, _MOST_GRID_ROWS)),
+        shared | {"opening_slots": 0 if rule.most_pieces else config.parts, "chunks": chunks(ways)},
+        grid=(min(requests * chunks(ways), _MERGE_BLOCKS_PER_SM * sms),),
         threads=_MERGE_THREADS,
         overlap=True,
     )

@@ -27,8 +27,8 @@ DEVICE void add_tile(Sums& sums, const Stage& stage) {
                        chunk + swizzled(token + 1, column % 128 / 16)};
   const u64 weights = matrix_descriptor(stage.address() + kTailOffset);
 
-  // Two products are prepared while the other two are on the tensor cores.
-  u32 values[2][2][4];
+  // With two buffers, two products are prepared while the other two are on the tensor cores.
+  u32 buffers[kValueBuffers][2][4];
 #pragma unroll
   for (int step = 0; step < kTile / 16; ++step) {
     uint2 bytes[2][2];
@@ -37,25 +37,25 @@ DEVICE void add_tile(Sums& sums, const Stage& stage) {
       bytes[i / 2][i % 2] = *reinterpret_cast<const uint2*>(rows[i % 2] + (2 * step + i / 2) * 8 * 128);
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      wgmma_wait<1>();
+      auto& values = buffers[side % kValueBuffers];
+      wgmma_wait<kValueBuffers - 1>();
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const uint2 even = bytes[half][0], odd = bytes[half][1];
-        widen_columns(values[side], half, side ? even.y : even.x, side ? odd.y : odd.x);
+        widen_columns(values, half, side ? even.y : even.x, side ? odd.y : odd.x);
         if constexpr (kScaled) {
           const u32 scales = *reinterpret_cast<const u32*>(handover.relative_scales[column / 128] +
                                                            16 * step + 8 * half + token);
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
-            u32& pair = values[side][i / 2][2 * half + i % 2];
+            u32& pair = values[i / 2][2 * half + i % 2];
             pair = multiply_fp16_pairs(pair, scales);
           }
         }
       }
       wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < 2; ++i)
-        wgmma<Fp16>(sums[2 * side + i], values[side][i], weights + descriptor_step(step));
+      for (int i = 0; i < 2; ++i) wgmma<Fp16>(sums[2 * side + i], values[i], weights + descriptor_step(step));
       wgmma_commit();
     }
   }

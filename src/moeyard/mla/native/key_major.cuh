@@ -18,21 +18,27 @@ DEVICE void rescale_sums(Sums& sums, const Handover& handover) {
   }
 }
 
+// One flat loop: in a nested one, what is derived from the segment would be kept in scarce registers.
 DEVICE void sum_values(const Params& p) {
-  Stage stage;
-  for_each_segment([&](const Segment& segment) {
-    Sums sums = {};
+  Sums sums = {};
+  u32 opened = 0;
+  int left = 0;  // tiles of the open segment
 #pragma unroll 1
-    for (int left = segment.tiles; left > 0; --left, stage.advance()) {
-      stage.wait_until_scored();
-      rescale_sums(sums, workspace().handovers[stage.index()]);
+  for (Stage stage;; stage.advance()) {
+    if (left == 0) {
+      left = wait_for_segment(opened++).tiles;
+      if (left == 0) return;
 #pragma unroll
-      for (auto& product : sums) pin_registers(product);
-      add_tile(sums, stage);
-#pragma unroll
-      for (auto& product : sums) pin_registers(product);
-      if (left == 1) store_result(sums, p, Segment(segment), stage);
-      stage.release();
+      for (int i = 0; i < 4 * kLogits; ++i) sums[i / kLogits][i % kLogits] = 0;
     }
-  });
+    stage.wait_until_scored();
+    rescale_sums(sums, workspace().handovers[stage.index()]);
+#pragma unroll
+    for (auto& product : sums) pin_registers(product);
+    add_tile(sums, stage);
+#pragma unroll
+    for (auto& product : sums) pin_registers(product);
+    if (--left == 0) store_result(sums, p, Segment(segment_at(opened - 1)), stage);
+    stage.release();
+  }
 }

@@ -4,9 +4,14 @@
 
 #include "key_major_queries.cuh"
 
-// With 64 rows there is nothing to spare, and what the loader needs depends on how it walks and copies.
-constexpr int kValueRegisters = kRows < 48 ? 128 : kRows == 48 ? 152 : kEvenSplit && !kGather ? 184 : 176;
-constexpr int kScorerRegisters = kRows < 48 ? 192 : kRows == 48 ? 168 : kEvenSplit || kGather ? 120 : 128;
+// With 64 rows there is nothing to spare. A scorer of scaled rows is the slowest role, so the value groups
+// give it their second buffer. A loader needs more registers to gather.
+constexpr int kValueBuffers = kRows == 64 && kScaled ? 1 : 2;
+constexpr int kValueRegisters = kRows < 48 ? 128 : kRows == 48 ? 152 : 152 + 16 * kValueBuffers;
+constexpr int kScorerRegisters = 512 - 2 * kValueRegisters -
+                                 (kRows < 48               ? 64
+                                  : kRows == 48 || kGather ? 40
+                                                           : 32);
 constexpr int kOwnRows = kRows / 4, kLogits = 2 * kOwnRows;
 using Sums = float[4][kLogits];  // of a value warpgroup
 
@@ -52,20 +57,21 @@ DEVICE bool any_scorer_thread(bool claim) {
 
 DEVICE u64 query_descriptor() { return matrix_descriptor(shared_address(workspace().queries.chunks)); }
 
-// Widens kSteps runs of 32 key bytes and multiplies them, giving each of the kParts an equal share of the
-// runs. Two runs are converted while the two before are on the tensor cores.
-template <int kSteps, int kParts>
-DEVICE void multiply_widened(float (*parts)[kLogits], const Stage& stage) {
-  constexpr int kStepsInPart = kSteps / kParts;
-  u32 bytes[kSteps][4], keys[2][4][4];
+// Widens kSteps runs of 32 key bytes and multiplies them. A batch of runs is converted while the one before
+// is on the tensor cores. `before(step)` may wait for the products so far, and change them.
+template <int kSteps, class Before>
+DEVICE void multiply_widened(float (&products)[kLogits], const Stage& stage, Before before) {
+  constexpr int kBatch = kRows == 64 && (kScaled || kGather) ? 1 : 2;  // for want of registers
+  const u64 queries = query_descriptor();
+  u32 bytes[kSteps][4], keys[2][2 * kBatch][4];
 #pragma unroll
-  for (int i = 0; i < 2; ++i) load_matrices(bytes[i], stage.address() + fragment_offset(i));
+  for (int i = 0; i < kBatch; ++i) load_matrices(bytes[i], stage.address() + fragment_offset(i));
 #pragma unroll
-  for (int step = 0; step < kSteps; step += 2) {
-    auto& wide = keys[step / 2 % 2];
-    const int count = min(2, kSteps - step);
+  for (int step = 0; step < kSteps; step += kBatch) {
+    auto& wide = keys[step / kBatch % 2];
+    const int count = min(kBatch, kSteps - step);
 #pragma unroll
-    for (int i = step + 2; i < min(step + 4, kSteps); ++i) {
+    for (int i = step + kBatch; i < min(step + 2 * kBatch, kSteps); ++i) {
       load_matrices(bytes[i], stage.address() + fragment_offset(i));
     }
 #pragma unroll
@@ -73,27 +79,26 @@ DEVICE void multiply_widened(float (*parts)[kLogits], const Stage& stage) {
       widen_fp8(bytes[step + i / 2][i % 2 * 2], wide[i][0], wide[i][2]);
       widen_fp8(bytes[step + i / 2][i % 2 * 2 + 1], wide[i][1], wide[i][3]);
     }
+    before(step);
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < 2 * count; ++i) {
-      const u64 queries = query_descriptor() + descriptor_step(2 * step + i, kQueryChunkBytes);
-      wgmma<Fp16>(parts[step / kStepsInPart], wide[i], queries, step % kStepsInPart + i > 0);
+      wgmma<Fp16>(products, wide[i], queries + descriptor_step(2 * step + i, kQueryChunkBytes), step + i > 0);
     }
     wgmma_commit();
     wgmma_wait<1>();
   }
   wgmma_wait<0>();
-#pragma unroll
-  for (int part = 0; part < kParts; ++part) pin_registers(parts[part]);
+  pin_registers(products);
 }
 
 DEVICE void multiply_directly(float (&products)[kLogits], const Stage& stage) {
-  const u64 keys = matrix_descriptor(stage.address());
+  const u64 keys = matrix_descriptor(stage.address()), queries = query_descriptor();
   wgmma_fence();
 #pragma unroll
   for (int step = 0; step < (kLatentBytes + kRopeBytes) / 32; ++step) {
-    wgmma<Operands>(products, keys + descriptor_step(step),
-                    query_descriptor() + descriptor_step(step, kQueryChunkBytes), step > 0);
+    wgmma<Operands>(products, keys + descriptor_step(step), queries + descriptor_step(step, kQueryChunkBytes),
+                    step > 0);
   }
   wgmma_commit();
   wgmma_wait<0>();
@@ -104,24 +109,42 @@ DEVICE const float* token_scales(const Stage& stage, int half) {
   return reinterpret_cast<const float*>(stage.data() + kScalesOffset) + 4 * (upper_token() + 8 * half);
 }
 
-// Each group of 128 latents is multiplied apart, and scaled in fp32.
+// One group's scale, kept far enough from zero to divide by.
+DEVICE float group_scale(const Stage& stage, int half, int group) {
+  const float4 all = *reinterpret_cast<const float4*>(token_scales(stage, half));
+  const float largest = fmaxf(fmaxf(fabsf(all.x), fabsf(all.y)), fmaxf(fabsf(all.z), fabsf(all.w)));
+  const float least = fmaxf(largest, 0x1p-60f) * 0x1p-40f, own = (&all.x)[group];
+  return fabsf(own) < least ? least : own;
+}
+
+// Horner's rule, in fp32: before each group of 128 latents, the sum so far is put in units of its scale.
 DEVICE void multiply_scaled(float (&products)[kLogits], const Stage& stage) {
-  const u64 rope = matrix_descriptor(stage.address() + kTailOffset);
+  const auto change_units = [&](int group) {
+    float ratios[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      ratios[half] =
+          __fdividef(group_scale(stage, half, group - 1), group < 4 ? group_scale(stage, half, group) : 1);
+    wgmma_wait<0>();
+    pin_registers(products);
+#pragma unroll
+    for (int i = 0; i < kLogits; ++i) products[i] *= ratios[i / 2 % 2];
+    pin_registers(products);
+  };
+  multiply_widened<kLatent / 32>(products, stage, [&](int step) {
+    if (step > 0 && step % 4 == 0) change_units(step / 4);
+  });
+  change_units(4);
+  const u64 rope = matrix_descriptor(stage.address() + kTailOffset), queries = query_descriptor();
   wgmma_fence();
 #pragma unroll
   for (int step = 0; step < 4 * kRopeTerms; ++step) {
     wgmma<Bf16>(products, rope + descriptor_step(step % 4),
-                query_descriptor() + descriptor_step(kLatent / 16 + step, kQueryChunkBytes), step > 0);
+                queries + descriptor_step(kLatent / 16 + step, kQueryChunkBytes));
   }
   wgmma_commit();
-  float groups[kLatentChunks][kLogits];
-  multiply_widened<kLatent / 32, kLatentChunks>(groups, stage);
+  wgmma_wait<0>();
   pin_registers(products);
-#pragma unroll
-  for (int group = 0; group < kLatentChunks; ++group) {
-#pragma unroll
-    for (int i = 0; i < kLogits; ++i) products[i] += groups[group][i] * token_scales(stage, i / 2 % 2)[group];
-  }
 }
 
 // ---- Softmax
@@ -277,7 +300,7 @@ DEVICE void score_segment(const Params& p, const Segment& segment, Stage& stage)
     } else if constexpr (kDirectProduct) {
       multiply_directly(logits, stage);
     } else {
-      multiply_widened<(kLatent + kRope) / 32, 1>(&logits, stage);
+      multiply_widened<(kLatent + kRope) / 32>(logits, stage, [](int) {});
     }
 #pragma unroll
     for (int i = 0; i < kLogits; ++i) {

@@ -10,7 +10,7 @@ constexpr bool kQueriesUseStage = !kKeyMajor;
 
 // Copies kBytes of each of the warp's 16 rows into chunks. Lanes r and r + 16 hold row r's address.
 template <int kBytes>
-DEVICE void gather_part(u32 chunks, const u8* own_row, u32 present_rows) {
+DEVICE void gather_part(const Params& p, u32 chunks, const u8* own_row, u32 present_rows) {
   constexpr int kLanesInRow = kBytes >= 256 ? 16 : kBytes / 16, kRowsAtOnce = 32 / kLanesInRow;
   const int unit = lane_index() % kLanesInRow;
   chunks += warp_in_group() * 16 * 128 + unit / 8 * kChunkBytes;
@@ -21,7 +21,7 @@ DEVICE void gather_part(u32 chunks, const u8* own_row, u32 present_rows) {
 #pragma unroll
     for (int offset = 0; offset < kBytes; offset += 256) {
       copy_16_bytes(chunks + swizzled(row, unit % 8) + offset / 128 * kChunkBytes, source + offset,
-                    present_rows >> row & 1);
+                    present_rows >> row & 1, p.cache_policy);
     }
   }
 }
@@ -58,14 +58,14 @@ DEVICE void gather_tile(const Params& p, const Place& place, bool queries, const
   const u32 present_rows = __ballot_sync(kAllLanes, present);
   if constexpr (kRope > 0) {
     const u8* rope = queries ? row_of(p.q_rope, p.q_rope_strides) : row_of(p.kv_rope, p.kv_rope_strides);
-    gather_part<kRopeBytes>(stage.address() + kTailOffset, rope, present_rows);
+    gather_part<kRopeBytes>(p, stage.address() + kTailOffset, rope, present_rows);
   }
   const u8* latent =
       queries ? row_of(p.q_latent, p.q_latent_strides) : row_of(p.kv_latent, p.kv_latent_strides);
   if (kScaled && lane_index() < 16) {
     copy_16_bytes(stage.address() + kScalesOffset + 16 * own_row(), latent + kLatentBytes, present);
   }
-  gather_part<kLatentBytes>(stage.address(), latent, present_rows);
+  gather_part<kLatentBytes>(p, stage.address(), latent, present_rows);
   // Holds the barrier open until this thread's copies have landed.
   asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(stage.loaded()) : "memory");
   warp_arrive(stage.loaded());
@@ -100,11 +100,20 @@ DEVICE void copy_tile(const Params& p, const Place& place, const Stage& stage) {
 }
 
 DEVICE void prefetch_tile(const Params& p, const Place& place) {
-  const int page = min(place.outer, u32(p.pages));
-  for_own_boxes(p, [&](int, const TensorMap& map, int byte) {
-    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(byte),
-                 "r"(place.row), "r"(page));
-  });
+  if (place.outer >= u32(p.pages)) return;
+  if constexpr (kGather) {
+    const bool is_rope = lane_index() >= 16;
+    const i64* strides = is_rope ? p.kv_rope_strides : p.kv_latent_strides;
+    const u8* row = (is_rope ? p.kv_rope : p.kv_latent) + place.outer * strides[0] + place.row * strides[1];
+    const int bytes = is_rope ? kRopeBytes : kLatentBytes + 16 * kScaled;
+    if (bytes) bulk_prefetch_l2(row, bytes, p.prefetch_policy);
+  } else {
+    for_own_boxes(p, [&](int, const TensorMap& map, int byte) {
+      asm volatile(
+          "cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(&map),
+          "r"(byte), "r"(place.row), "r"(place.outer), "l"(p.prefetch_policy));
+    });
+  }
 }
 
 // It looks one stage ahead, so that the block table is read while a copy is under way.
@@ -123,6 +132,7 @@ struct Loader {
     const bool queries = queries_are_next();
     if constexpr (kGather) look_ahead(p);  // a load issued after the copies would queue behind them
     stage.wait_until_free();
+    if (kInFlight < kStages && stage.count >= kStages) Stage{stage.count - kInFlight}.wait_until_loaded();
     if (kGather || queries) {
       gather_tile(p, place, queries, stage);
     } else {

@@ -1,12 +1,15 @@
 // Joins the pieces of split requests, and gives tokens that belong to no request the empty result.
-// WAYS threads share a unit of 8 columns, and each takes every WAYS-th piece. Grid axis y is the request.
+// WAYS threads share a unit of 8 columns, and each takes every WAYS-th piece.
+// Each block lists the requests that need work, and takes every so many of their chunks of units.
 #include "elements.cuh"
 #include "hopper.cuh"
 #include "requests.cuh"
 
 constexpr int kLatent = LATENT, kWays = WAYS, kThreads = THREADS;
 constexpr int kUnitsInRow = kLatent / 8, kUnitsInBlock = kThreads / kWays, kGroups = kLatent / 256;
-constexpr int kInFlight = 5;  // pieces that a thread loads before it uses any
+// Neighbouring lanes with the same pieces. Each of them loads the statistics of one.
+constexpr int kLanes = kUnitsInBlock < 16 ? kUnitsInBlock : 16;
+constexpr int kInFlight = kLanes < 10 ? kLanes : 10;  // pieces that a thread loads before it uses any
 
 struct Params {
   const uint4* partials;
@@ -17,6 +20,7 @@ struct Params {
   i64 out_strides[2];
   float* lse;
   int opening_slots;  // a request's first piece is stored this many slots further on
+  u32 chunks;         // of one request
   int batch;
   int tokens;
   int heads;
@@ -40,31 +44,33 @@ struct alignas(16) Merged {
   }
 
   DEVICE void add_pieces(const Params& p, int2 pieces, int first, u32 row, u32 unit) {
-    const i64 rows = p.max_queries * p.heads;
-    const i64 at = first * rows + row, opening = first == pieces.x ? p.opening_slots * rows : 0;
+    const int rows = p.max_queries * p.heads, way = threadIdx.x / kUnitsInBlock, lane = threadIdx.x % kLanes;
+    const int left = pieces.y - first - way;
+    const i64 at = i64(first + way) * rows + row;
+    const i64 opening = first + way == pieces.x ? i64(p.opening_slots) * rows : 0;
+    const bool has_stats = lane < kInFlight && lane * kWays <= left;
+    const float2 stats =
+        has_stats ? p.partial_stats[(at + (lane ? lane * kWays * rows : opening)) * kGroups + unit / 32]
+                  : float2{-kInfinity, 0};
+    const uint4* source = p.partials + at * kUnitsInRow + unit;
     uint4 parts[kInFlight];
-    float2 stats[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i)
+      parts[i] = i * kWays <= left ? source[(i ? i * kWays * rows : opening) * kUnitsInRow] : uint4{};
+
+    raise_to(fmaxf(reference, max_over_lanes<1, kLanes>(stats.x)));
+    const float weight = exp2_fast(stats.x - reference);
+    sum += sum_over_lanes<1, kLanes>(weight);
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const i64 own = at + (i ? i * kWays * rows : opening);
-      const bool exists = first + i * kWays <= pieces.y;
-      parts[i] = exists ? p.partials[own * kUnitsInRow + unit] : uint4{};
-      stats[i] = exists ? p.partial_stats[own * kGroups + unit / 32] : float2{-kInfinity, 0};
-    }
-    float raised = reference;
-#pragma unroll
-    for (float2 each : stats) raised = fmaxf(raised, each.x);
-    raise_to(raised);
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const float weight = exp2_fast(stats[i].x - reference);
+      if (first + i * kWays > pieces.y) break;
+      const float factor = __shfl_sync(kAllLanes, weight * stats.y, i, kLanes);
       const u32 pairs[4] = {parts[i].x, parts[i].y, parts[i].z, parts[i].w};
-      sum += weight;
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const float2 pair = unpack_pair<kFp16>(pairs[j]);
-        values[2 * j] += weight * stats[i].y * pair.x;
-        values[2 * j + 1] += weight * stats[i].y * pair.y;
+        values[2 * j] += factor * pair.x;
+        values[2 * j + 1] += factor * pair.y;
       }
     }
   }
@@ -110,46 +116,79 @@ struct alignas(16) Merged {
   }
 };
 
-DEVICE void merge_request(const Params& p, int2 pieces, Range queries) {
-  if (pieces.x == pieces.y) return;  // the decode kernel wrote the result itself
-  const u32 way = threadIdx.x / kUnitsInBlock, units = queries.count * p.heads * kUnitsInRow;
+struct Job {
+  int request;
+  int2 pieces;  // equal if the decode kernel wrote the result itself
+};
+
+DEVICE void merge_chunk(const Params& p, const Job& job, u32 chunk) {
+  const Range queries = queries_of(p, job.request);
+  const u32 units = queries.count * p.heads * kUnitsInRow;
+  if (job.pieces.x == job.pieces.y || chunk * kUnitsInBlock >= units) return;
+  const u32 index = chunk * kUnitsInBlock + threadIdx.x % kUnitsInBlock;
+  const u32 row = min(index, units - 1) / kUnitsInRow, unit = index % kUnitsInRow;
+  Merged merged = Merged::empty();
 #pragma unroll 1
-  for (u32 first = blockIdx.x * kUnitsInBlock; first < units; first += gridDim.x * kUnitsInBlock) {
-    const u32 index = first + threadIdx.x % kUnitsInBlock, row = index / kUnitsInRow,
-              unit = index % kUnitsInRow;
-    Merged merged = Merged::empty();
+  for (int first = job.pieces.x; first <= job.pieces.y; first += kWays * kInFlight)
+    merged.add_pieces(p, job.pieces, first, row, unit);
+  if constexpr (kWays > 1) merged.join_ways();
+  const QueryRow place(p, row);
+  if (threadIdx.x < kUnitsInBlock && index < units)
+    merged.store(p, queries.start + place.query, place.head, unit);
+}
+
+// The tokens of no request that follow this one. Those that come before all follow request -1.
+DEVICE Range gap_after(const Params& p, int request) {
+  const Range queries = request < 0 ? Range{0, 0} : queries_of(p, request);
+  const int first = queries.start + queries.count;
+  return {first, (request + 1 < p.batch ? queries_of(p, request + 1).start : p.tokens) - first};
+}
+
+DEVICE void clear_tokens(const Params& p, Range tokens, u32 chunk) {
 #pragma unroll 1
-    for (int first_piece = pieces.x; first_piece <= pieces.y; first_piece += kWays * kInFlight) {
-      merged.add_pieces(p, {pieces.x, index < units ? pieces.y : -1}, first_piece + way, row, unit);
+  for (int token = chunk; token < tokens.count; token += p.chunks) {
+#pragma unroll 1
+    for (int index = threadIdx.x; index < p.heads * kUnitsInRow; index += kThreads) {
+      Merged::empty().store(p, tokens.start + token, index / kUnitsInRow, index % kUnitsInRow);
     }
-    if constexpr (kWays > 1) merged.join_ways();
-    const QueryRow place(p, row);
-    if (way == 0 && index < units) merged.store(p, queries.start + place.query, place.head, unit);
   }
 }
 
-DEVICE void clear_tokens(const Params& p, int first, int end) {
-#pragma unroll 1
-  for (int token = first + blockIdx.x; token < end; token += gridDim.x) {
-#pragma unroll 1
-    for (int index = threadIdx.x; index < p.heads * kUnitsInRow; index += kThreads) {
-      Merged::empty().store(p, token, index / kUnitsInRow, index % kUnitsInRow);
-    }
-  }
+// Lists those of kThreads requests that are split or border on a gap, in their order, and counts them.
+DEVICE u32 list_jobs(const Params& p, int first, Job* jobs) {
+  __shared__ u32 warp_counts[kThreads / 32];
+  const int request = first + threadIdx.x, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int2 pieces = request < p.batch ? __ldcg(p.pieces + request) : int2{};
+  const bool has_gap = p.qo_indptr && request < p.batch &&
+                       (gap_after(p, request).count > 0 || (request == 0 && gap_after(p, -1).count > 0));
+  const u32 listed = __ballot_sync(kAllLanes, pieces.x != pieces.y || has_gap);
+  if (lane == 0) warp_counts[warp] = __popc(listed);
+  __syncthreads();  // the counts are written, and the previous list has been read
+  const u32 count = lane < kThreads / 32 ? warp_counts[lane] : 0;
+  const u32 place =
+      __reduce_add_sync(kAllLanes, lane < warp ? count : 0) + __popc(listed & ((1u << lane) - 1));
+  if (listed >> lane & 1) jobs[place] = {request, pieces};
+  __syncthreads();  // the list is whole
+  return __reduce_add_sync(kAllLanes, count);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
     mla_merge(const __grid_constant__ Params p) {
+  __shared__ Job jobs[kThreads];
   let_next_kernel_start();
   wait_for_previous_kernel();
+  u32 item = blockIdx.x;
 #pragma unroll 1
-  for (int request = blockIdx.y; request < p.batch; request += gridDim.y) {
-    const Range queries = queries_of(p, request);
-    merge_request(p, __ldcg(p.pieces + request), queries);
-    if (p.qo_indptr) {
-      if (request == 0) clear_tokens(p, 0, queries.start);
-      const int next = request + 1 < p.batch ? queries_of(p, request + 1).start : p.tokens;
-      clear_tokens(p, queries.start + queries.count, next);
+  for (int first = 0; first < p.batch; first += kThreads) {
+    const u32 items = list_jobs(p, first, jobs) * p.chunks;
+#pragma unroll 1
+    for (; item < items; item += gridDim.x) {
+      const Job& job = jobs[item / p.chunks];
+      const u32 chunk = item % p.chunks;
+      merge_chunk(p, job, chunk);
+      if (p.qo_indptr && job.request == 0) clear_tokens(p, gap_after(p, -1), chunk);
+      if (p.qo_indptr) clear_tokens(p, gap_after(p, job.request), chunk);
     }
+    item -= items;
   }
 }

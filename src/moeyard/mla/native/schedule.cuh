@@ -27,9 +27,13 @@ struct Context {
   }
 };
 
+// What it costs, in tiles, to fetch a request's queries and store its result.
+constexpr int kRequestCost = !kEvenSplit ? 0 : kRows > 32 ? 2 : kRows > 16 ? 1 : 0;
+
 // A run of units that starts at unit `unit` of request `request`.
 struct Share {
   int request, unit, units;
+  int lead;  // empty units that each request starts with, which stand for its cost
 };
 
 struct Scan {
@@ -62,23 +66,29 @@ DEVICE bool find_share(const Params& p, int own, Scan& scan) {
   if (lane_index() == 31) scan.warp_totals[thread_index() / 32] = through;
   __syncthreads();  // the warps' totals are written
   const int warp_total = lane_index() < kThreads / 32 ? scan.warp_totals[lane_index()] : 0;
-  const u32 total = __reduce_add_sync(kAllLanes, warp_total);
+  u32 total = __reduce_add_sync(kAllLanes, warp_total);
   through += __reduce_add_sync(kAllLanes, lane_index() < thread_index() / 32 ? warp_total : 0);
+
+  // Equal requests give every part the same number of them. Unequal ones are charged for, or a part with
+  // many short ones would end last.
+  const int lead = kRequestCost > 0 && total != u32(Context(p, 0).units) * p.batch ? kRequestCost : 0;
+  auto [request, count] = own_requests(p);
+  const int before = through - own + lead * request;
+  total += lead * p.batch;
 
   // With no more parts than units, none is empty, and so a request's pieces have consecutive numbers.
   const u32 part = blockIdx.y, parts = min(u32(p.parts), total);
   if (part >= parts) return false;
   const auto cut = [&](u32 index) -> int { return total / parts * index + total % parts * index / parts; };
-  int unit = cut(part) - (through - own);
-  if (unit >= 0 && unit < own) {
-    auto [request, count] = own_requests(p);
+  int unit = cut(part) - before;
+  if (unit >= 0 && unit < own + lead * count) {
 #pragma unroll 1
     for (; count > 1; --count, ++request) {
-      const int units = Context(p, request).units;
+      const int units = lead + Context(p, request).units;
       if (unit < units) break;
       unit -= units;
     }
-    scan.share = {request, unit, cut(part + 1) - cut(part)};
+    scan.share = {request, unit, cut(part + 1) - cut(part), lead};
   }
   __syncthreads();  // the one thread that holds the cut has written it
   return true;
@@ -142,20 +152,23 @@ struct alignas(16) Segment {
 // Takes the next segment off the front of `share`. If `announce`, tells the merge kernel where it goes.
 DEVICE Segment take_segment(const Params& p, Share& share, bool announce) {
   const Context context(p, share.request);
-  const int units = !kEvenSplit ? 1 : min(share.units, context.units - share.unit);
-  const bool opens = share.unit == 0, closes = share.unit + units == context.units;
-  const int piece = !kEvenSplit ? share.request * p.most_pieces + share.unit : blockIdx.y;
+  const int lead = kRequestCost > 0 ? share.lead : 0, skipped = max(lead - share.unit, 0);
+  if (share.units <= skipped) return {};
+  const int unit = share.unit + skipped - lead, left = share.units - skipped;
+  const int units = !kEvenSplit ? 1 : min(left, context.units - unit);
+  const bool opens = unit == 0, closes = unit + units == context.units;
+  const int piece = !kEvenSplit ? share.request * p.most_pieces + unit : blockIdx.y;
   if (announce && opens) p.pieces[share.request].x = piece;
   if (announce && closes) p.pieces[share.request].y = piece;
 
   // Under the even split a block may close one request and open another, so it has two slots.
   const int slot = opens && closes ? -1 : piece + (opens && kEvenSplit ? p.parts : 0);
-  const int first_tile = share.unit * context.span;
+  const int first_tile = unit * context.span;
   const int tiles = min(units * context.span, context.tiles - first_tile);
   const Range queries = queries_of(p, share.request);
   const Segment segment{
       tiles,         first_tile, context.length, share.request, context.table_start, queries.start,
       queries.count, slot};
-  share = {share.request + closes, closes ? 0 : share.unit + units, share.units - units};
+  share = {share.request + closes, closes ? 0 : lead + unit + units, left - units, lead};
   return segment;
 }

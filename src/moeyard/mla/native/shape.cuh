@@ -11,6 +11,7 @@ constexpr int kRows = ROWS;  // query rows of one block
 constexpr int kStages = STAGES;
 constexpr int kCluster = CLUSTER;    // blocks with different rows that share each load
 constexpr int kPrefetch = PREFETCH;  // tiles sent to L2 before the kernel ahead has ended
+constexpr int kInFlight = IN_FLIGHT;
 constexpr int kPageSize = PAGE_SIZE;
 constexpr bool kGather = GATHER;  // copy token by token, for pages that do not hold whole tiles
 constexpr bool kEvenSplit = EVEN_SPLIT;
@@ -72,6 +73,7 @@ struct Params {
   float2* partial_stats;  // [slots, rows, value groups]: lse in base 2, and the scale of the group's columns
   int2* pieces;           // [batch]: the numbers of each request's first and last piece
   u64 cache_policy;
+  u64 prefetch_policy;
   int table_length;
   int q_scale_stride;
   int kv_scale_stride;

@@ -67,13 +67,8 @@ DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" 
 
 // ---- Clusters
 
-DEVICE u32 cluster_rank() {
-  u32 rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-
-DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+// This barrier orders no memory: a releasing arrival would first flush all of the SM's writes.
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 DEVICE void cluster_sync() {
   cluster_arrive();
@@ -98,6 +93,12 @@ DEVICE void barrier_arrive_in_block(u32 barrier, u32 rank) {
 DEVICE void copy_16_bytes(u32 destination, const u8* source, bool present) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
                "r"(present ? 16 : 0)
+               : "memory");
+}
+
+DEVICE void copy_16_bytes(u32 destination, const u8* source, bool present, u64 policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(destination),
+               "l"(source), "r"(present ? 16 : 0), "l"(policy)
                : "memory");
 }
 
