@@ -145,7 +145,7 @@ def merge_pieces(
 ) -> None:
     rule, width = problem.rule, problem.case.widths[0]
     many = rule.merge_length(problem.batch, config.parts, problem.context) > 16
-    block = min(block_of(width), 64 if many and call.out.is_cuda else 512)
+    block = min(block_of(width), 64 if many and problem.case.arch != "cpu" else 512)
     grid = (problem.batch, min(problem.rows, ceil_div(_PROGRAMS, problem.batch)), ceil_div(width, block))
     merge_pieces_kernel[grid](
         (call.out, call.lse),
