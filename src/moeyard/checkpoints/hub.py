@@ -21,13 +21,26 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
         raise NotADirectoryError(
             f"{model} is a file; expected the folder that holds {CONFIG} and the weights"
         )
-    if not isinstance(model, str) or not _HUB_ID.fullmatch(model):
-        raise FileNotFoundError(f"{model} is not a folder, nor a Hugging Face id of the form owner/name")
+    model = _hub_id(model)
     # The config comes first, so that a model that we cannot serve is refused before its weights travel.
     folder = _download(model, None, _SMALL_FILES, ignored=["*/*"])
     family_named(language_config(read_json(folder / CONFIG)).get("model_type"), model)
     shards = set(read_index(folder / INDEX).values()) if (folder / INDEX).exists() else {WEIGHTS}
     return Checkpoint(_download(model, folder.name, [glob.escape(name) for name in shards], ignored=[]))
+
+
+def read_config(model: str | os.PathLike[str]) -> dict[str, Any]:
+    """No weights travel. `model` may also be the config's own file."""
+    path = Path(model).expanduser()
+    if not path.exists():
+        path = _download(_hub_id(model), None, [CONFIG], ignored=[])
+    return read_json(path / CONFIG if path.is_dir() else path)
+
+
+def _hub_id(model: str | os.PathLike[str]) -> str:
+    if not isinstance(model, str) or not _HUB_ID.fullmatch(model):
+        raise FileNotFoundError(f"{model} is not a folder, nor a Hugging Face id of the form owner/name")
+    return model
 
 
 def _download(model: str, revision: str | None, wanted: list[str], ignored: list[str]) -> Path:
