@@ -47,7 +47,7 @@ def test_constants_architecture_and_compiler_each_get_an_entry(source, cache, mo
     compile_kernel(source, "sm_90")
     compile_kernel(source, "sm_80")
     compile_kernel(KernelSource.of(source.path, "fill", FACTOR=3), "sm_90")
-    monkeypatch.setattr(compiler, "compiler_version", lambda: "another")
+    monkeypatch.setattr(compiler, "compiler_version", lambda arch: "another")
     compile_kernel(source, "sm_90")
     assert len(list(cache.iterdir())) == 4
 

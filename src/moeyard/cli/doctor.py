@@ -19,14 +19,16 @@ def doctor(device: DeviceOption = None, json: JsonOption = False) -> None:
     target = resolve_device(device)
     info = device_info(target)
     versions = {"moeyard": moeyard.__version__, "python": platform.python_version()}
-    packages = versions | {name: _version(name) for name in _PACKAGES} | {"compiler": _compiler()}
+    packages = versions | {name: _version(name) for name in _PACKAGES} | {"compiler": _compiler(info.arch)}
     peers = {name: _version(name) for name in _PEERS}
     facts: dict[str, object] = {"device": str(target), "name": info.name, "architecture": info.arch}
     if info.is_gpu:
         facts |= {"multiprocessors": info.sm_count, "shared_memory": info.shared_memory}
+        facts |= {"wave_size": info.wave_size}
     objections = {name: why_unavailable(name, target) for name in settings.BACKENDS}
+    partial = "dispatch and combine only" if info.is_amd else "GEMM and MLA need sm_90, and use triton here"
     notes = {
-        "native": "every op" if info.arch == "sm_90" else "GEMM and MLA need sm_90, and use triton here",
+        "native": "every op" if info.arch == "sm_90" else partial,
         "triton": "interpreted, and slow" if settings.triton_is_interpreted() else "every op",
         "torch": "the reference, which runs anywhere",
     }
@@ -58,8 +60,8 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _compiler() -> str | None:
+def _compiler(arch: str) -> str | None:
     try:
-        return None if "native" in settings.disabled_backends() else compiler_version()
+        return None if "native" in settings.disabled_backends() else compiler_version(arch)
     except CompileError:
         return None

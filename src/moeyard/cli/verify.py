@@ -80,7 +80,7 @@ def _backends(op: str, named: str | None, device: torch.device) -> Iterator[str]
         if reason := why_unavailable(named, device):
             raise BackendError(f"the {named} backend cannot run: {reason}")
     for name in settings.backends_of(op):
-        if named in (None, name) and why_unavailable(name, device) is None:
+        if named in (None, name) and why_unavailable(name, device, op) is None:
             yield name
 
 

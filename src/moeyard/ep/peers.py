@@ -1,4 +1,4 @@
-"""Maps every rank's arena into every process of a group: CUDA IPC on GPUs, a shared file on CPUs."""
+"""Maps every rank's arena into every process of a group: CUDA or HIP IPC on GPUs, a shared file on CPUs."""
 
 import contextlib
 import socket
@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.multiprocessing.reductions import reduce_tensor
+
+from moeyard.runtime import hip
 
 _SHARED_MEMORY = Path("/dev/shm")
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
@@ -30,7 +32,7 @@ def machine_name() -> str:
 
 
 def map_arenas(size: int, group: dist.ProcessGroup, device: torch.device) -> list[torch.Tensor]:
-    """Allocates this rank's arena and returns all the ranks'. Each lives until its last user lets go."""
+    """Allocates this rank's arena and returns all the ranks'. CUDA's lives until its last user lets go."""
     rank, world = group.rank(), group.size()
     with contextlib.ExitStack() as cleanup:
         tickets: list[Any] = []
@@ -61,6 +63,9 @@ def _allocate(
     size: int, device: torch.device, rank: int, world: int, cleanup: contextlib.ExitStack
 ) -> tuple[torch.Tensor, list[Any]]:
     """An arena, and for each rank a ticket that opens it."""
+    if device.type == "cuda" and torch.version.hip:
+        arena, handle = hip.allocate_shared(size, device)
+        return arena, [handle] * world
     if device.type == "cuda":
         arena = torch.empty(size, dtype=torch.uint8, device=device)
         return arena, [None if peer == rank else reduce_tensor(arena) for peer in range(world)]
@@ -73,6 +78,8 @@ def _open(ticket: Any, size: int, device: torch.device) -> torch.Tensor:
     if device.type != "cuda":
         Path(ticket).stat()  # from_file would make a new one
         return torch.from_file(ticket, shared=True, size=size, dtype=torch.uint8)
+    if torch.version.hip:
+        return hip.open_shared(ticket, size, device)
     rebuild, arguments = ticket
     # Opened on this rank's own device, the mapping turns on peer access and needs no second context.
     return rebuild(*arguments[:_DEVICE_ARGUMENT], device.index, *arguments[_DEVICE_ARGUMENT + 1 :])

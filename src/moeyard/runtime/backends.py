@@ -8,15 +8,15 @@ from collections.abc import Callable
 import torch
 
 from moeyard.runtime import dump, settings
-from moeyard.runtime.device import device_info
+from moeyard.runtime.device import TARGETS, device_info
 
 
 class BackendError(RuntimeError):
     """The backend that was named cannot run this call on this machine."""
 
 
-def why_unavailable(backend: str, device: torch.device) -> str | None:
-    """Why `backend` can run nothing on `device`, or None if it can."""
+def why_unavailable(backend: str, device: torch.device, op: str | None = None) -> str | None:
+    """Why `backend` can run nothing on `device`, or nothing of `op`; None if it can."""
     if backend == "torch":
         return None
     if backend == "hybrid":
@@ -25,6 +25,8 @@ def why_unavailable(backend: str, device: torch.device) -> str | None:
         return "MOEYARD_DISABLE turns it off"
     if backend == "triton":
         return _why_no_triton(device, settings.triton_is_interpreted())
+    if op not in (None, "ep") and device_info(device).is_amd:
+        return "on an AMD GPU it has only dispatch and combine"
     return _why_no_native(device)
 
 
@@ -45,7 +47,9 @@ def _choose(
     op: str, named: str | None, device: torch.device, why_unsupported: Callable[[str], str | None]
 ) -> str:
     def objection(backend: str) -> str | None:
-        return None if backend == "torch" else why_unavailable(backend, device) or why_unsupported(backend)
+        if backend == "torch":
+            return None
+        return why_unavailable(backend, device, op) or why_unsupported(backend)
 
     if named is None:
         named = settings.requested_backend(op)
@@ -55,7 +59,7 @@ def _choose(
         if reason := objection(named):
             raise BackendError(f"{op} cannot use the {named} backend: {reason}")
         return named
-    if device.type != "cuda":
+    if device.type != "cuda" and not device_info(device).is_gpu:
         return "torch"
     reasons = []
     for backend in ("native", "triton"):
@@ -80,17 +84,23 @@ def _why_no_triton(device: torch.device, interpreted: bool) -> str | None:
         return None if interpreted else "it needs a GPU, or TRITON_INTERPRET=1"
     if info.is_nvidia and int(info.arch.removeprefix("sm_")) < 80:
         return f"it needs sm_80 or later, and this GPU is {info.arch}"
+    from moeyard.runtime.triton_hashing import hash_callees_first
+
+    hash_callees_first()  # every path to a Triton kernel passes here
     return None
 
 
 @functools.cache
 def _why_no_native(device: torch.device) -> str | None:
-    if not device_info(device).is_nvidia:
-        return "it needs an NVIDIA GPU"
+    info = device_info(device)
+    if not info.is_gpu:
+        return "it needs an NVIDIA GPU, or for dispatch and combine an AMD one"
+    if info.is_amd and info.arch not in TARGETS:
+        return f"it has no kernels for {info.arch}"
     from moeyard.runtime import compiler
 
     try:
-        compiler.compiler_version()
+        compiler.compiler_version(info.arch)
     except compiler.CompileError as error:
         return str(error)
     return None

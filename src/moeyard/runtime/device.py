@@ -30,6 +30,22 @@ class DeviceInfo:
 # Lets plans and kernels for Hopper be built and inspected on a machine without one.
 H100 = DeviceInfo("sm_90", "NVIDIA H100", sm_count=132, shared_memory=227 * 1024, wave_size=32)
 
+# One GPU of each architecture that `moeyard compile` builds for.
+TARGETS = {
+    each.arch: each
+    for each in (
+        DeviceInfo("sm_80", "NVIDIA A100", 108, 163 * 1024, 32),
+        H100,
+        DeviceInfo("sm_100", "NVIDIA B200", 148, 227 * 1024, 32),
+        DeviceInfo("sm_120", "NVIDIA RTX 5090", 170, 99 * 1024, 32),
+        DeviceInfo("gfx942", "AMD MI300X", 304, 64 * 1024, 64),
+        DeviceInfo("gfx950", "AMD MI355X", 256, 160 * 1024, 64),
+        DeviceInfo("gfx1250", "AMD gfx1250", 256, 320 * 1024, 32),
+    )
+}
+_LEAST_AMD_SHARED_MEMORY = 64 * 1024
+_stand_ins: dict[str, DeviceInfo] = {}
+
 
 def resolve_device(device: torch.device | str | None) -> torch.device:
     """`device` with its index filled in. None means the current GPU, or the CPU without one."""
@@ -48,11 +64,23 @@ def resolve_device(device: torch.device | str | None) -> torch.device:
 
 @functools.cache
 def device_info(device: torch.device) -> DeviceInfo:
+    if device.type in _stand_ins:
+        return _stand_ins[device.type]
     if device.type != "cuda":
         # Several "SMs", so that interpreted kernels split their work as they do on a GPU.
         return DeviceInfo(device.type, device.type.upper(), sm_count=4, shared_memory=1 << 20, wave_size=32)
     facts = torch.cuda.get_device_properties(device)
-    arch = facts.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{facts.major}{facts.minor}"
-    # Only NVIDIA has a second, higher limit.
-    shared_memory = getattr(facts, "shared_memory_per_block_optin", facts.shared_memory_per_block)
+    if torch.version.hip:
+        # The name comes with features, as in "gfx942:sramecc+:xnack-". torch lacks NVIDIA's memory limits.
+        arch = facts.gcnArchName.split(":")[0]
+        shared_memory = TARGETS[arch].shared_memory if arch in TARGETS else _LEAST_AMD_SHARED_MEMORY
+    else:
+        arch = f"sm_{facts.major}{facts.minor}"
+        shared_memory = getattr(facts, "shared_memory_per_block_optin", facts.shared_memory_per_block)
     return DeviceInfo(arch, facts.name, facts.multi_processor_count, shared_memory, facts.warp_size)
+
+
+def let_cpu_stand_for(target: DeviceInfo) -> None:
+    """From now on ops on CPU tensors choose as they would on `target`. Only a rehearsal may call it."""
+    _stand_ins["cpu"] = target
+    device_info.cache_clear()

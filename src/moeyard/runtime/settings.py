@@ -1,7 +1,9 @@
 """The only module that reads the environment."""
 
 import functools
+import importlib.util
 import os
+import sys
 from pathlib import Path
 
 BACKENDS = ("native", "triton", "torch")
@@ -37,6 +39,27 @@ def debug_dump_dir() -> Path | None:
 
 def triton_is_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def triton_is_present() -> bool:
+    """Whether the package may be imported."""
+    return "triton" not in disabled_backends() and importlib.util.find_spec("triton") is not None
+
+
+def rocm_dir() -> Path:
+    return Path(os.environ.get("ROCM_PATH") or "/opt/rocm")
+
+
+def compiling_environment() -> dict[str, str]:
+    """For a child that imports what this process does and only compiles: it sees no GPU."""
+    dropped = ("TRITON_INTERPRET", "MOEYARD_DEBUG_DUMP")
+    return {name: value for name, value in os.environ.items() if name not in dropped} | {
+        "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
+        "CUDA_VISIBLE_DEVICES": "",
+        "HIP_VISIBLE_DEVICES": "",
+        "OMP_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
 
 
 def backends_of(op: str) -> tuple[str, ...]:

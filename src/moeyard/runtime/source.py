@@ -29,6 +29,14 @@ class KernelSource:
         return _read_with_includes(self.path)
 
 
+class CompileError(RuntimeError):
+    """The compiler is missing, or it rejected a kernel."""
+
+    @classmethod
+    def of(cls, source: KernelSource, log: str) -> "CompileError":
+        return cls(f"{source.path.name} did not compile with {' '.join(source.defines)}:\n{log}")
+
+
 @functools.cache
 def _read_with_includes(path: Path) -> dict[str, str]:
     text = path.read_text(encoding="utf-8")

@@ -27,7 +27,7 @@ def native_on_cpu(wave: int = 32) -> Iterator[None]:
     """Within it the native and hybrid backends can be built on a CPU, with waves of `wave` lanes."""
     with (
         mock.patch.object(backends, "_why_no_native", lambda device: None),
-        mock.patch.object(legs, "load_source", lambda source, device: _shimmed_kernel(source, wave)),
+        mock.patch.object(legs, "load_on", lambda source, device: _shimmed_kernel(source, wave)),
     ):
         yield
 

@@ -2,11 +2,11 @@
 
 import functools
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from moeyard.ep.legs import Constants, Geometry, Launcher, Leg
+from moeyard.runtime.loading import load_on
 from moeyard.runtime.source import KernelSource
 
 # BULK picks the copy engine where the GPU has one. UNROLL counts the vectors that a thread sums at a time.
@@ -18,14 +18,8 @@ def kernel_source(entry: str, constants: Constants, threads: int) -> KernelSourc
     return KernelSource.of(path, entry, **constants, **TUNING, THREADS=threads)
 
 
-def load_source(source: KernelSource, device: torch.device) -> Any:
-    from moeyard.runtime.launch import load_kernel
-
-    return load_kernel(source, device)
-
-
 def _load(entry: str, constants: Constants, threads: int, device: torch.device) -> Launcher:
-    kernel = load_source(kernel_source(entry, constants, threads), device)
+    kernel = load_on(kernel_source(entry, constants, threads), device)
     return lambda arguments: kernel.launch(arguments, grid=(arguments["blocks"],), threads=threads)
 
 
