@@ -7,6 +7,7 @@ import typer
 
 import moeyard
 from moeyard.cli.bench import bench
+from moeyard.cli.compile import compile
 from moeyard.cli.demo import demo
 from moeyard.cli.doctor import doctor
 from moeyard.cli.explain import explain
@@ -16,11 +17,12 @@ from moeyard.cli.profile import profile
 from moeyard.cli.quantize import quantize
 from moeyard.cli.tune import tune
 from moeyard.cli.verify import verify
+from moeyard.cli.warmup import warmup
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (demo, generate, quantize, verify, bench, profile, doctor):
+for command in (demo, generate, quantize, verify, bench, profile, warmup, compile, doctor):
     app.command()(command)
 app.add_typer(tune, name="tune")
 app.add_typer(explain, name="explain")
