@@ -150,14 +150,17 @@ def _fp8_row_counts(problem: Problem, info: DeviceInfo) -> list[int]:
 
 def _portable(problem: Problem, variant: Variant, info: DeviceInfo) -> list[Config]:
     cache = problem.case.cache
-    roomy = info.shared_memory >= 200 * 1024 and cache != "fp8_656"
+    # Off Hopper, the larger tiles spill, and on NVIDIA's other GPUs so do four warps.
+    warps = 8 if info.is_nvidia and info.arch != "sm_90" else 4
+    roomy = info.shared_memory >= 200 * 1024 and cache != "fp8_656" and warps == 4
+    is_tall = roomy and (not info.is_amd or variant.pipeline == "tdm")
     # The tile orders the sums, so with fixed splits it must not follow other requests' query counts.
     wanted = problem.case.heads if problem.rule.most_pieces else problem.rows
     step, stages = (64, 3) if roomy else (32, 2 if info.shared_memory >= 96 * 1024 else 1)
     # Where two blocks fit on an SM, each hides the other's waits.
     blocks = info.sm_count * (1 if roomy and cache in HALF else 2)
     return [
-        Config(variant.name, rows, parts, stages, step=step, warps=4)
-        for rows in ((32, 16) if roomy and wanted > 16 else (16,))
+        Config(variant.name, rows, parts, stages, step=step, warps=warps)
+        for rows in ((32, 16) if is_tall and wanted > 16 else (16,))
         for parts in _part_counts(problem, blocks // ceil_div(problem.rows, rows))
     ]
