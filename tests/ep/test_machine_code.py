@@ -12,12 +12,12 @@ import moeyard as my
 from moeyard.ep.config import Problem
 from moeyard.ep.legs import kernel_constants
 from moeyard.ep.native import legs
+from moeyard.runtime import clang
+from moeyard.runtime.binary import resources_of
 from moeyard.runtime.compiler import compile_with_log
-from moeyard.runtime.source import INCLUDE_DIR
 from moeyard.testing.ep import CASES
-from moeyard.testing.machine_code import disassemble
+from moeyard.testing.machine_code import FNUZ_INSTRUCTION, disassemble
 
-CLANG = "clang++-22"
 DEEPSEEK = {"hidden": 7168, "num_experts": 256, "top_k": 8, "max_tokens": 4096}
 KERNELS = [
     (entry, case)
@@ -44,24 +44,21 @@ def test_hopper_builds_have_no_spills(entry, case):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
 @pytest.mark.parametrize("entry", ["dispatch", "combine"])
 def test_nvidia_code(entry, arch):
-    code = disassemble(compile_with_log(source_of(entry, 0), arch)[0])
+    cubin, _ = compile_with_log(source_of(entry, 0), arch)
+    code = disassemble(cubin)
+    assert resources_of(cubin, entry).spilled_bytes == 0
     assert re.search(r"(?s)MEMBAR\.\w+\.SYS.*STG\.E\.64\.STRONG\.SYS", code)
     assert re.search(r"(?s)LDG\.E\.64\.STRONG\.SYS.*CCTL\.IVALL", code)
     assert ("UBLKCP" in code) == (arch != "sm_80")
 
 
-@pytest.mark.skipif(shutil.which(CLANG) is None, reason=f"needs {CLANG}")
+@pytest.mark.skipif(shutil.which("ld.lld-22") is None, reason="needs clang-22 and lld-22")
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1250"])
 @pytest.mark.parametrize(("entry", "case"), [("dispatch", 2), ("combine", 0), ("expand", 1)])
 def test_amd_code(entry, case, arch):
-    source = source_of(entry, case)
-    command = [CLANG, "-x", "hip", f"--offload-arch={arch}", "--cuda-device-only", "--no-gpu-bundle-output"]
-    command += ["-nogpuinc", "-nogpulib", "-O3", "-std=c++20", "-Wall", "-Werror", "-S", "-o", "-"]
-    done = subprocess.run(
-        [*command, "-I", INCLUDE_DIR, *source.defines, source.path], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    code, has_tdm = done.stdout, arch == "gfx1250"
+    assembly, log = clang.build(source_of(entry, case), arch, "-S")
+    code, has_tdm = assembly.decode(), arch == "gfx1250"
+    assert "warning" not in log and not (arch == "gfx942" and re.search(FNUZ_INSTRUCTION, code))
     assert ".private_segment_fixed_size: 0" in code
     assert f".wavefront_size: {32 if has_tdm else 64}" in code
     assert ("tensor_load_to_lds" in code) == ("tensor_store_from_lds" in code) == has_tdm
@@ -73,14 +70,17 @@ def test_amd_code(entry, case, arch):
 COMPILE_TRITON = """
 import sys
 import moeyard as my
-from moeyard.runtime import backends
+from moeyard.runtime.device import TARGETS, let_cpu_stand_for
+from moeyard.testing.machine_code import triton_resources
 from moeyard.runtime.triton_offline import compiling_for
 
-backends._why_no_triton = lambda *arguments: None
+let_cpu_stand_for(target := TARGETS[sys.argv[1]])
 config = my.EPConfig(hidden=2880, num_experts=8, top_k=2, max_tokens=8, layout="sorted", backend="triton")
 with compiling_for(sys.argv[1]) as kernels:
     my.ExpertParallel.local(config, 2, "cpu")
 for kernel in {kernel.name: kernel for kernel in kernels}.values():
+    used = triton_resources(kernel)
+    assert used.spilled_bytes == 0 and used.shared_bytes <= target.shared_memory, (kernel.name, used)
     print("KERNEL", kernel.name, kernel.asm.get("ptx") or kernel.asm["amdgcn"])
 """
 

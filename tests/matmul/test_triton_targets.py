@@ -3,6 +3,7 @@
 Triton compiles nothing in a process that interprets, so this file runs itself in another.
 """
 
+import dataclasses
 import json
 import os
 import re
@@ -21,19 +22,15 @@ from moeyard.matmul.triton.hardware import hardware_of
 from moeyard.matmul.weight import pack_as
 from moeyard.quant.rows import rows_of
 from moeyard.quant.triton import streaming
-from moeyard.runtime.device import DeviceInfo
+from moeyard.runtime.device import TARGETS
 from moeyard.runtime.triton_offline import compiling_for
-from moeyard.testing.machine_code import clobbered_wgmma_operands, disassemble
+from moeyard.testing.machine_code import (
+    FNUZ_INSTRUCTION,
+    clobbered_wgmma_operands,
+    disassemble,
+    triton_resources,
+)
 
-SHARED_KB = {
-    "sm_80": 163,
-    "sm_90": 227,
-    "sm_100": 227,
-    "sm_120": 99,
-    "gfx942": 64,
-    "gfx950": 160,
-    "gfx1250": 320,
-}
 CASES = {"decode": ("bf16", "mxfp4", 4), "a8w4": ("mxfp8", "mxfp4", 64), "fp4": ("mxfp4", "mxfp4", 512)}
 # The instructions that each case must use, as patterns.
 WANTED = {
@@ -53,19 +50,15 @@ DESCRIPTOR_STORES = {"sm_90": "UTMASTG", "gfx1250": "tensor_store_from_lds"}
 
 
 def describe(kernel):
-    if "amdgcn" in kernel.asm:
-        code = kernel.asm["amdgcn"]
-        spilled = re.search(r"\.vgpr_spill_count:\s+(\d+)", code)[1]
-    else:
-        code = disassemble(kernel.asm["cubin"])
-        spilled = len(re.findall(r"\bSTL\b", code))
+    code = kernel.asm["amdgcn"] if "amdgcn" in kernel.asm else disassemble(kernel.asm["cubin"])
+    _, shared, spilled = triton_resources(kernel)
     words = " ".join(sorted(set(re.findall(r"[\w.]+", code))))
     clobbered = clobbered_wgmma_operands(code) if "GMMA" in code else []
-    return {"words": words, "clobbered": clobbered, "spilled": int(spilled), "shared": kernel.metadata.shared}
+    return {"words": words, "clobbered": clobbered, "spilled": spilled, "shared": shared}
 
 
 def compile_gemm(arch, a_format, w_format, rows, wanted=None):
-    info = DeviceInfo(arch, arch, 4, SHARED_KB[arch] << 10, 64 if arch.startswith("gfx9") else 32)
+    info = dataclasses.replace(TARGETS[arch], sm_count=4)
     x = torch.randn(4 * rows, 512)
     a = x.bfloat16() if a_format == "bf16" else my.quantize(x, a_format)
     w = pack_as(my.quantize(torch.randn(4, 512, 512), w_format), layout_for(arch))
@@ -108,12 +101,17 @@ def report_of(reports, arch):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("arch", SHARED_KB)
+@pytest.mark.parametrize("arch", TARGETS)
 def test_the_default_uses_the_hardware_and_fits_it(reports, arch, case):
     kernel = report_of(reports, arch)[case]
     assert [pattern for pattern in WANTED[arch][case] if not re.search(pattern, kernel["words"])] == []
     assert kernel["spilled"] == 0
-    assert kernel["shared"] <= kernel["estimate"] <= SHARED_KB[arch] << 10
+    assert kernel["shared"] <= kernel["estimate"] <= TARGETS[arch].shared_memory
+
+
+def test_gfx942_keeps_ocp_fp8_from_its_fnuz_instructions(reports):
+    kernels = [reports["gfx942"]["a8w4"], *reports["gfx942"]["quantize"]]
+    assert not any(re.search(FNUZ_INSTRUCTION, kernel["words"]) for kernel in kernels)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -126,10 +124,10 @@ def test_descriptor_epilogues_use_the_copy_engine(reports, arch):
     assert DESCRIPTOR_STORES[arch] in report_of(reports, arch)["store"]["words"]
 
 
-@pytest.mark.parametrize("arch", SHARED_KB)
+@pytest.mark.parametrize("arch", TARGETS)
 def test_quantize_builds_without_spills(reports, arch):
     assert [kernel["spilled"] for kernel in report_of(reports, arch)["quantize"]] == [0, 0]
 
 
 if __name__ == "__main__":
-    print(json.dumps({arch: compile_all(arch) for arch in SHARED_KB if hardware_of(arch).pipelines}))
+    print(json.dumps({arch: compile_all(arch) for arch in TARGETS if hardware_of(arch).pipelines}))

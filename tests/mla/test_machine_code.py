@@ -69,6 +69,7 @@ from unittest import mock
 from moeyard.mla import dispatch
 from moeyard.runtime.device import H100
 from moeyard.runtime.triton_offline import compiling_for
+from moeyard.testing.machine_code import triton_resources
 from moeyard.testing.mla_inputs import Inputs, Shape
 
 arch, shared, kind = sys.argv[1:]
@@ -79,7 +80,8 @@ with compiling_for(arch) as kernels, mock.patch.multiple(
 ):
     inputs.run()
 code = kernels[1].asm["amdgcn" if info.is_amd else "ptx"]
-print(json.dumps([max(kernel.metadata.shared for kernel in kernels), code]))
+_, shared, spilled = map(max, zip(*map(triton_resources, kernels)))
+print(json.dumps([shared, spilled, code]))
 """
 HAS_TDM = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8)
 
@@ -88,6 +90,7 @@ HAS_TDM = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8)
     ("arch", "shared_kib", "kind", "instructions"),
     [
         ("sm_86", 99, "fp8", ["mma.sync"]),
+        ("sm_100", 227, "bf16", ["mma"]),
         ("gfx942", 64, "bf16", ["v_mfma"]),
         ("gfx950", 160, "fp8", ["v_mfma"]),
         pytest.param(
@@ -99,6 +102,8 @@ HAS_TDM = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8)
 def test_the_portable_kernels_fit_other_gpus(arch, shared_kib, kind, instructions):
     # Triton compiles nothing in a process where it interprets.
     command = [sys.executable, "-c", COMPILE_WITH_TRITON, arch, str(shared_kib << 10), kind]
-    shared, code = json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}))
+    output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
+    shared, spilled, code = json.loads(output)
     assert shared <= shared_kib << 10
+    assert spilled == 0 or (arch, kind) == ("sm_86", "fp8")  # which decodes fp8 in software
     assert [each for each in instructions if each not in code] == []

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from moeyard.runtime import dump, settings
-from moeyard.runtime.device import TARGETS, device_info
+from moeyard.runtime.device import device_info
 
 
 class BackendError(RuntimeError):
@@ -95,7 +95,7 @@ def _why_no_native(device: torch.device) -> str | None:
     info = device_info(device)
     if not info.is_gpu:
         return "it needs an NVIDIA GPU, or for dispatch and combine an AMD one"
-    if info.is_amd and info.arch not in TARGETS:
+    if info.is_amd and not info.is_target:
         return f"it has no kernels for {info.arch}"
     from moeyard.runtime import compiler
 

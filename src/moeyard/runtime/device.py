@@ -26,6 +26,10 @@ class DeviceInfo:
     def is_gpu(self) -> bool:
         return self.is_nvidia or self.is_amd
 
+    @property
+    def is_target(self) -> bool:
+        return self.arch in TARGETS
+
 
 # Lets plans and kernels for Hopper be built and inspected on a machine without one.
 H100 = DeviceInfo("sm_90", "NVIDIA H100", sm_count=132, shared_memory=227 * 1024, wave_size=32)

@@ -1,13 +1,25 @@
-"""Reads NVIDIA machine code, to find faults that no compiler reports."""
+"""Reads machine code, to find faults that no compiler reports."""
 
 import re
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
+
+from moeyard.runtime.binary import Resources, resources_of
+
+# On gfx942 these take FNUZ fp8, in which moeyard's OCP bytes would stand for other values.
+FNUZ_INSTRUCTION = r"\bv_\w*(?:fp8|bf8)"
 
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(@!?\w+ )?([\w.]+) *(.*?) *;", re.MULTILINE)
 _REGISTER = re.compile(r"R(\d+)\b")
 _MOST_GROUPS = 8
+
+
+def triton_resources(kernel: Any) -> Resources:
+    """Of a kernel that Triton compiled, with the shared memory that its launch adds."""
+    own = resources_of(kernel.kernel, kernel.name)
+    return own._replace(shared_bytes=own.shared_bytes + kernel.metadata.shared)
 
 
 def disassemble(cubin: bytes) -> str:

@@ -60,6 +60,8 @@ _for_good = contextlib.ExitStack()
 
 def begin(target: DeviceInfo) -> None:
     let_cpu_stand_for(target)
+    backends._why_no_native.cache_clear()
+    backends._why_no_triton.cache_clear()
     _replace_torch()
     if backends.why_unavailable("native", _CPU) is None:
         _replace_native(target)
