@@ -45,4 +45,4 @@ def test_a_disabled_backend_is_never_imported_and_the_other_runs_every_op(
     kinds, on_torch, modules = json.loads(done.stdout.splitlines()[-1])
     assert (kinds, on_torch) == ([other_kind], [])
     assert package not in modules
-    assert [name for name in modules if name.startswith("moeyard") and f".{backend}" in name] == []
+    assert [name for name in modules if name.startswith("moeyard") and backend in name.split(".")] == []
