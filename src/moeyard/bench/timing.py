@@ -43,16 +43,16 @@ def time_us(calls: Sequence[Callable[[], object]], device: torch.device) -> floa
     return replay_us(graph) / len(calls)
 
 
-def replay_us(graph: torch.cuda.CUDAGraph) -> float:
+def replay_us(graph: torch.cuda.CUDAGraph, replays: int = REPLAYS, warm_ups: int = WARM_UP_REPLAYS) -> float:
     """The median time of one replay."""
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
     marks[0].record()
     for mark in marks[1:]:
         graph.replay()
         mark.record()
     marks[-1].synchronize()
-    times = [1e3 * marks[index].elapsed_time(marks[index + 1]) for index in range(REPLAYS)]
-    return statistics.median(times[WARM_UP_REPLAYS:])
+    times = [1e3 * marks[index].elapsed_time(marks[index + 1]) for index in range(replays)]
+    return statistics.median(times[warm_ups:])
 
 
 def _wall_us(call: Callable[[], object]) -> float:
