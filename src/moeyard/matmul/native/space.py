@@ -1,6 +1,7 @@
 """The native GEMM's legal configurations, and the choice among them."""
 
 import dataclasses
+import functools
 import itertools
 
 from moeyard.matmul.layouts import HOPPER
@@ -34,6 +35,14 @@ def choose(problem: Problem, info: DeviceInfo) -> NativeConfig:
 def candidates(problem: Problem, info: DeviceInfo) -> list[NativeConfig]:
     # A tile may be as tall as the expected rows, and one size more.
     heights = _TOKENS[: 2 + sum(tokens < problem.expected_rows for tokens in _TOKENS)]
+    heights = tuple(tokens for tokens in heights if tokens >= min(problem.expected_rows // 4, 64))
+    sizeless = problem._replace(m=0, n=0, k=0, expected_rows=0)
+    return [config for config in _fitting(sizeless, heights, info) if _suits_sizes(problem, config, info)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _fitting(problem: Problem, heights: tuple[int, ...], info: DeviceInfo) -> list[NativeConfig]:
+    """Those that fit an SM. That does not depend on the sizes, so new shapes share the list."""
     found = []
     for tokens, warpgroups, cluster, blocks, epilogue, instruction in itertools.product(
         heights,
@@ -44,7 +53,7 @@ def candidates(problem: Problem, info: DeviceInfo) -> list[NativeConfig]:
         ("wgmma", "mma"),
     ):
         config = NativeConfig(tokens, *warpgroups, *cluster, 0, blocks, epilogue, instruction)
-        if _is_sensible(problem, config, info) and shape.registers(problem, config):
+        if _is_sensible(problem, config) and shape.registers(problem, config):
             room = (info.shared_memory + _RESERVED_SHARED_BYTES) // blocks - _RESERVED_SHARED_BYTES
             room -= shape.shared_bytes(problem, config)
             stages = min(_MOST_STAGES, room // (config.k_groups * shape.stage_bytes(problem, config)))
@@ -53,9 +62,7 @@ def candidates(problem: Problem, info: DeviceInfo) -> list[NativeConfig]:
     return found
 
 
-def _is_sensible(problem: Problem, config: NativeConfig, info: DeviceInfo) -> bool:
-    if config.tokens < min(problem.expected_rows // 4, 64):
-        return False
+def _is_sensible(problem: Problem, config: NativeConfig) -> bool:
     if config.instruction == "mma" and (
         # Its sums need not round as wgmma's do.
         config.tokens > _TALLEST_MMA_TILE
@@ -69,8 +76,10 @@ def _is_sensible(problem: Problem, config: NativeConfig, info: DeviceInfo) -> bo
         config.slices > 1 or config.tokens < 64 or problem.out_dtype.itemsize != 2
     ):
         return False
-    if config.epilogue == "tma" and problem.output == "scattered":
-        return False
+    return not (config.epilogue == "tma" and problem.output == "scattered")
+
+
+def _suits_sizes(problem: Problem, config: NativeConfig, info: DeviceInfo) -> bool:
     blocks = shape.most_token_tiles(problem, config) * shape.row_tiles(problem, config) * config.cluster
     if config.blocks > 1 and blocks <= info.sm_count:
         return False  # two could land on one SM while another stays idle
