@@ -3,10 +3,12 @@ import json
 import pytest
 from typer.testing import CliRunner
 
+from moeyard.bench import timing, tune
 from moeyard.bench.tune_shapes import Shape
 from moeyard.bench.tune_table import Table, write_table
 from moeyard.cli.main import app
 from moeyard.matmul import api, selection
+from moeyard.mla.selection import choose_config
 from moeyard.runtime.device import H100
 from moeyard.select import installed
 
@@ -16,7 +18,13 @@ def restart():
     """Forgets what a new process would not know."""
 
     def forget():
-        for memo in (installed.installed_pins, installed.installed_model, installed.warn_once):
+        for memo in (
+            installed.installed_pins,
+            installed.installed_model,
+            installed.model_at,
+            installed.warn_once,
+            choose_config,
+        ):
             memo.cache_clear()
         api._choose_config.cache_clear()
 
@@ -28,6 +36,7 @@ def restart():
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch, restart):
     monkeypatch.setenv("MOEYARD_TUNING_DIR", str(tmp_path / "tuning"))
+    monkeypatch.setattr(installed, "SHIPPED", tmp_path / "shipped")
     (tmp_path / "tuning").mkdir()
     return tmp_path / "tuning"
 
@@ -40,6 +49,20 @@ def command():
         return json.loads(result.stdout) if "--json" in arguments else result.stdout
 
     return invoke
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    """The configurations that were timed. Each seems faster than the one before."""
+    configs = []
+
+    def time_us(calls, device):
+        configs.append(calls[0].args[-1])
+        return 100 / len(configs)
+
+    monkeypatch.setattr(timing, "time_us", time_us)
+    monkeypatch.setattr(tune, "brief_time_us", time_us)
+    return configs
 
 
 @pytest.fixture(scope="session")

@@ -9,10 +9,14 @@ import pytest
 
 from moeyard.bench.tune_shapes import Shape, standard_shapes
 from moeyard.matmul import api, selection
+from moeyard.mla.selection import ENGINE
 from moeyard.runtime.device import H100
-from moeyard.select import pins
+from moeyard.select import installed, model, pins
+from moeyard.select.features import DENSE, GROUPED, VECTOR_WIDTH
+from moeyard.select.selector import BACKENDS
 
 STORED = Path(__file__).with_name("model_without_tdm.json")
+SHIPPED = installed.SHIPPED
 MODEL = "vector_width-triton-sm_90.json"
 PROBLEM = Shape(128, 4096, 7168).problem(H100)
 SPACE = selection.space_of("triton")
@@ -20,8 +24,8 @@ PINNED = SPACE.candidates(PROBLEM, H100)[0]
 
 
 def pin(folder, config=str(PINNED), version=None):
-    entry = pins.Pin(version or selection.kernel_version("triton"), config)
-    pins.add(folder / "pins.json", selection.pin_key("triton", PROBLEM, H100), entry)
+    entry = pins.Pin(version or selection.GEMM.kernel_version("triton"), config)
+    pins.add(folder / "pins.json", selection.GEMM.pin_key("triton", PROBLEM, H100), entry)
 
 
 def assert_analytic_with_one_warning(reason):
@@ -32,7 +36,7 @@ def assert_analytic_with_one_warning(reason):
     assert len(seen) == 1 and reason in str(seen[0].message)
 
 
-@pytest.mark.parametrize("backend", selection.BACKENDS)
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_with_no_files_the_backend_chooses(backend):
     for shape in list(standard_shapes(H100, "bf16", "mxfp4"))[::17]:
         problem = shape.problem(H100)
@@ -55,6 +59,33 @@ def test_pins_and_models_serve_only_the_calls_that_were_measured(change, folder)
     shutil.copy(STORED, folder / MODEL)
     pin(folder)
     assert selection.choose("triton", PROBLEM._replace(**change), H100).source == "analytic"
+
+
+def test_a_shipped_model_serves_what_the_users_does_not(folder, restart):
+    def serving():
+        restart()
+        return selection.GEMM.serving_model("triton", PROBLEM, H100, None)
+
+    installed.SHIPPED.mkdir()
+    shutil.copy(STORED, installed.SHIPPED / MODEL)
+    shipped = serving()
+    assert selection.choose("triton", PROBLEM, H100).source == "model"
+    model.save(dataclasses.replace(shipped, families=["mine"]), folder / MODEL)
+    assert serving().families == ["mine"]
+    model.save(dataclasses.replace(shipped, families=["mine"], kinds=["another"]), folder / MODEL)
+    assert serving().families == shipped.families
+    (folder / MODEL).write_text("{")
+    restart()
+    assert_analytic_with_one_warning("cut short")
+
+
+@pytest.mark.skipif(not SHIPPED.exists(), reason="no model ships")
+def test_the_shipped_models_are_accepted_and_small():
+    engines = {engine.name: engine for engine in (DENSE, VECTOR_WIDTH, GROUPED, ENGINE)}
+    for path in SHIPPED.iterdir():
+        engine, backend, arch = path.stem.split("-")
+        assert model.load(path, engines[engine], backend, arch).kinds
+    assert sum(path.stat().st_size for path in SHIPPED.iterdir()) < 3e6
 
 
 def test_a_pin_is_for_one_device(folder):
@@ -120,6 +151,8 @@ def test_explain_ranks_the_candidates_and_names_the_source(command):
         (["1,64,100"], "multiple of 32"),
         (["1,64,64,5000"], "the limits are"),
         (["8,64,64", "--capacity", 16], "needs a shape with experts"),
+        (["8,192,64", "--gated"], "a gated product needs a multiple of 128"),
+        (["8,128,64", "--gated", "--h100", "--backend", "triton"], "only the native backend has gated"),
         (["8,64,64", "--w-format", "bf16"], "--w-format is 'bf16'"),
         (["8,64,64", "--device", "cpu"], "torch backend has no configurations"),
         (["8,64,64", "--h100", "--model", STORED], "for the vector_width engine"),

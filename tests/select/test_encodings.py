@@ -7,7 +7,7 @@ import pytest
 from moeyard.bench.tune_shapes import Shape
 from moeyard.formats.numbers import FORMATS
 from moeyard.matmul import selection
-from moeyard.matmul.native.config import NativeConfig
+from moeyard.matmul.native.config import NativeConfig, shared_bytes
 from moeyard.matmul.triton.space import TritonConfig
 from moeyard.runtime.device import H100
 from moeyard.select import model
@@ -114,17 +114,27 @@ def test_every_candidate_has_codes_that_its_architecture_has(backend, arch):
         problem = Shape(64, 512, 4096, 2, "offsets", a_format=a_format, w_format=w_format).problem(info)
         if reason := space.why_unsupported(problem, info):
             pytest.skip(reason)
-        rows = selection.features(problem, space.candidates(problem, info), info)
+        rows = selection.GEMM.features(backend, problem, space.candidates(problem, info), info)
         assert len({tuple(row) for row in rows}) == len(rows), "a model could not tell two candidates apart"
         for vocabulary in GROUPED.vocabularies:
             codes = set(rows[:, GROUPED.feature_names.index(vocabulary.category)])
             assert codes <= set(map(vocabulary.code, vocabulary.names_on(arch)))
 
 
+def test_remembered_tilings_are_those_of_the_whole_problem():
+    problem = Shape(100, 2880, 2880, 64, "offsets", a_format="fp8_row").problem(H100)
+    configs = selection.GEMM.candidates("native", problem, H100)
+    rows = selection.GEMM.features("native", problem, configs, H100)
+    found = rows[:, GROUPED.feature_names.index("shared_bytes")].tolist()
+    assert found == [shared_bytes(problem, config) for config in configs]
+
+
 def test_grouped_features_keep_their_meaning():
     problem = Shape(24, 1024, 2048, 8, "counts", capacity=96).problem(H100)
     config = NativeConfig(tokens=32, row_groups=2, k_groups=2, split=2, stages=3)
-    found = dict(zip(GROUPED.feature_names, selection.features(problem, [config], H100)[0], strict=True))
+    found = dict(
+        zip(GROUPED.feature_names, selection.GEMM.features("native", problem, [config], H100)[0], strict=True)
+    )
     expected = {
         "flops": 2 * 8 * 24 * 1024 * 2048,
         "moved_bytes": 8 * (1024 * 1088 + 24 * (4096 + 2048)),
@@ -148,5 +158,5 @@ def test_grouped_features_keep_their_meaning():
 @pytest.mark.parametrize(("n", "out_bytes"), [(4096, 16), (4098, 4), (4097, 2)])
 def test_vector_widths_follow_the_alignment(n, out_bytes):
     config = TritonConfig("bf16", 16, 64, 128, 4, 2, 1, "async", "direct")
-    row = selection.features(Shape(16, n, 256).problem(H100), [config], H100)[0]
+    row = selection.GEMM.features("triton", Shape(16, n, 256).problem(H100), [config], H100)[0]
     assert row[VECTOR_WIDTH.feature_names.index("out_vector_bytes")] == out_bytes

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import moeyard
-from moeyard.bench import timing, tune_table
+from moeyard.bench import tune_table
 from moeyard.bench.tune_table import Table, read_table
 from moeyard.matmul import selection
 from moeyard.matmul.triton import gemm as triton_gemm
@@ -20,25 +20,12 @@ import os, signal, sys, torch
 if not torch.cuda.is_available():
     from moeyard.testing import interpreter
     interpreter.install()
-from moeyard.bench import timing
+from moeyard.bench import tune
 from moeyard.cli.main import main
 times = [3.0, 2.0, 1.0]
-timing.time_us = lambda *_: times.pop() if times else os.kill(os.getpid(), signal.SIGKILL)
+tune.brief_time_us = lambda *_: times.pop() if times else os.kill(os.getpid(), signal.SIGKILL)
 main()
 """
-
-
-@pytest.fixture
-def timed(monkeypatch):
-    """The configurations that were timed. Each seems faster than the one before."""
-    configs = []
-
-    def time_us(calls, device):
-        configs.append(calls[0].args[-1])
-        return 100 / len(configs)
-
-    monkeypatch.setattr(timing, "time_us", time_us)
-    return configs
 
 
 def test_the_commands_work_in_turn_with_the_real_timer(command, folder, device):
@@ -89,7 +76,7 @@ def test_collect_leaves_other_files_alone(command, folder, synthetic_table):
     for contents, reason in (
         (b"my notes", "not a table"),
         (synthetic_table.read_bytes()[:-100], "cut short"),
-        (synthetic_table.read_bytes(), "it timed native kernels synthetic"),
+        (synthetic_table.read_bytes(), "it timed native GEMM kernels synthetic"),
     ):
         (folder / "file").write_bytes(contents)
         with pytest.raises(ValueError, match=reason):

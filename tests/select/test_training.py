@@ -24,6 +24,17 @@ def test_a_trained_model_learns_the_times_and_then_chooses(command, synthetic_ta
     assert (chosen.tokens, chosen.consumers, chosen.cluster) == (64, 2, 1)
 
 
+def test_a_model_predicts_times_and_not_only_their_order(synthetic_table):
+    table = read_table(synthetic_table)
+    samples = [
+        each._replace(times_us={config: each.shape.k * time for config, time in each.times_us.items()})
+        for each in training.samples_by_engine(table)[DENSE]
+    ]
+    trained = training.train(table, DENSE, samples, 120)
+    for each in samples:
+        assert trained.predict_us(each.features).min() == pytest.approx(min(each.times_us.values()), rel=0.1)
+
+
 def test_cross_validation_holds_out_whole_families(synthetic_table, monkeypatch):
     table = read_table(synthetic_table)
     samples, train, trained_on = training.samples_by_engine(table)[DENSE], training.train, []
@@ -56,7 +67,7 @@ def test_evaluate_plots_and_refuses_shapes_that_the_model_saw(command, synthetic
     (saved,) = command("tune", "train", *few, "--json")["saved"]
     with pytest.raises(ValueError, match="none is held out"):
         command("tune", "evaluate", *few, "--model", saved)
-    with pytest.raises(ValueError, match="--retime needs native kernels synthetic"):
+    with pytest.raises(ValueError, match="--retime needs native GEMM kernels synthetic"):
         command("tune", "evaluate", *few, "--retime")
 
 

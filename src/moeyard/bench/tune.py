@@ -1,126 +1,152 @@
-"""Measures a GEMM's candidates, for a table to train on or for pins."""
+"""Measures an op's candidates, for a table to train on or for pins."""
 
-import functools
-import math
+import itertools
+import multiprocessing
+import os
 import random
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from moeyard.bench import timing
-from moeyard.bench.gemm import _weights
-from moeyard.bench.tune_shapes import Shape
 from moeyard.bench.tune_table import Table, extending
-from moeyard.matmul import api, selection
-from moeyard.runtime.device import device_info
+from moeyard.bench.tune_workloads import AnyShape, brief_time_us, workload_of, workload_type
+from moeyard.runtime.compiler import compile_kernel
+from moeyard.runtime.device import DeviceInfo, device_info
 from moeyard.select import pins
 from moeyard.select.model import Model
-from moeyard.testing.accuracy import worst_row_error
-from moeyard.testing.gemm import error_limit, in_format, offsets_of
+from moeyard.select.selector import BACKENDS
 
 Progress = Callable[[int, int], None]
 
+_MOST_COMPILERS = 16  # each is a process that imports torch
+
 
 class Found(NamedTuple):
-    shape: Shape
+    shape: AnyShape
     config: str
     time_us: float
     analytic_us: float | None
     measured: int
 
 
-class Workload:
-    """Random operands of one shape, and the result that each candidate must give."""
-
-    def __init__(self, shape: Shape, device: torch.device, backend: str) -> None:
-        self.shape, self.device, self.backend = shape, device, backend
-        is_dense = shape.grouping == "dense"
-        _, self.copies = _weights(0 if is_dense else shape.experts, shape.n, shape.k, shape.w_format, device)
-        m, offsets = shape.capacity or shape.needed_rows, offsets_of(shape.counts, device)
-        rows = (shape.experts, m) if shape.grouping == "counts" else (m,)
-        prepare = functools.partial(
-            api.prepare,
-            in_format(torch.randn(*rows, shape.k, device=device), shape.a_format),
-            self.copies[0],
-            grouping=shape.grouping,
-            row_index={"offsets": offsets, "counts": offsets.diff()}.get(shape.grouping),
-            expected_rows=shape.rows,
-        )
-        self.problem, self.operands, self.out = prepare()
-        exact_problem, exact_operands, self.expected = prepare(out_dtype=torch.float32)
-        self.expected.fill_(math.nan)  # which stays in the rows that no kernel may write
-        api.run(exact_problem, exact_operands, "torch", None)
-
-    def time_us(self, config: str) -> float | None:
-        """With a cold cache. A candidate that fails, or gives a wrong result, has no time."""
-        calls = [
-            functools.partial(api.run, self.problem, self.operands._replace(w=w), self.backend, config)
-            for w in self.copies
-        ]
-        self.out.fill_(math.nan)
-        try:
-            calls[0]()
-            error = worst_row_error(self.out, self.expected)
-        except (torch.OutOfMemoryError, MemoryError):  # no fault of the candidate's
-            raise
-        except Exception as fault:  # compilers and drivers share no narrower class
-            warnings.warn(f"{config} failed on {self.shape}: {fault}", RuntimeWarning, stacklevel=2)
-            return None
-        if not error <= error_limit(self.shape.a_format, self.shape.k, self.out.dtype):
-            warnings.warn(f"{config} is off by {error:.2g} on {self.shape}", RuntimeWarning, stacklevel=2)
-            return None
-        return timing.time_us(calls, self.device)
-
-
-def tunable_backend(shape: Shape, device: torch.device, named: str | None) -> str:
-    backend = api.resolve_backend(shape.problem(device_info(device)), device, named)
-    if backend not in selection.BACKENDS:
-        raise ValueError("the torch backend has no configurations; use a GPU, or name another with --backend")
+def tunable_backend(shapes: Sequence[AnyShape], device: torch.device, named: str | None) -> str:
+    """The first shape's backend, which must take the others too."""
+    backend = shapes[0].backend(device, named)
+    for shape in shapes:
+        check_tunable(shape, shape.backend(device, backend))
     return backend
 
 
+def check_tunable(shape: AnyShape, backend: str) -> None:
+    if backend not in BACKENDS:
+        raise ValueError("the torch backend has no configurations; use a GPU, or name another with --backend")
+    if backend != "native" and getattr(shape, "output", None) == "gated":
+        raise ValueError(f"only the native backend has gated products, and this is {backend}")
+
+
 def collect(
-    path: Path, shapes: Sequence[Shape], device: torch.device, backend: str, most: int | None, tell: Progress
+    path: Path,
+    shapes: Sequence[AnyShape],
+    device: torch.device,
+    backend: str,
+    most: int | None,
+    tell: Progress,
 ) -> Table:
-    """Adds to the table at `path` whatever it lacks, with up to `most` candidates for each shape."""
-    info, space = device_info(device), selection.space_of(backend)
-    with extending(path, Table(info, backend, selection.kernel_version(backend))) as (table, record):
-        for done, shape in enumerate(shapes):
-            tell(done, len(shapes))
-            problem = shape.problem(info)
-            configs = [str(config) for config in space.candidates(problem, info)]
-            random.Random(str(shape)).shuffle(configs)  # alike in a run that resumes
-            wanted = list(dict.fromkeys([str(space.choose(problem, info)), *configs]))[:most]
-            if missing := [config for config in wanted if config not in table.times_us.get(shape, {})]:
-                workload = Workload(shape, device, backend)
-                for config in missing:
-                    record(shape, config, workload.time_us(config))
-                    _stop_if_faulted(device)
+    """Adds to the table at `path` whatever it lacks, with up to `most` candidates for each shape.
+
+    `tell` hears of the kernels that were compiled, and then of the candidates that were timed.
+    """
+    info, selector = device_info(device), shapes[0].selector
+    with extending(path, Table(info, backend, selector.kernel_version(backend), selector.op)) as (
+        table,
+        record,
+    ):
+        missing = {}
+        for shape in shapes:
+            timed = table.times_us.get(shape, {})
+            if configs := [each for each in sampled(shape, backend, info)[:most] if str(each) not in timed]:
+                missing[shape] = configs
+        compile_ahead(missing, backend, info, tell)
+        done, total = itertools.count(1), sum(map(len, missing.values()))
+        for shape, configs in missing.items():
+            workload = workload_of(shape, device, backend)
+            for config in map(str, configs):
+                record(shape, config, workload.time_us(config, brief_time_us))
+                _stop_if_faulted(device)
+                tell(next(done), total)
+            del workload  # before the next takes its memory
     return table
 
 
-def search(
-    path: Path, shape: Shape, device: torch.device, backend: str, top: int, named: Model | None
-) -> Found:
-    """Pins the fastest of the analytic choice and the `top` best predictions; of all, with no prediction."""
-    info = device_info(device)
+def sampled(shape: AnyShape, backend: str, info: DeviceInfo) -> list[Any]:
+    """All candidates, in an order of which any start is a fair sample that likely holds the best.
+
+    After the analytic choice, the rule's next best and a random one take turns.
+    """
     problem = shape.problem(info)
-    ranking = selection.ranked(backend, problem, info, selection.serving_model(backend, problem, info, named))
-    analytic = str(selection.space_of(backend).choose(problem, info))
-    likely = [str(config) for place, (config, time) in enumerate(ranking) if place < top or time is None]
-    workload = Workload(shape, device, backend)
-    times = {config: workload.time_us(config) for config in dict.fromkeys([analytic, *likely])}
-    _stop_if_faulted(device)
+    ranking = shape.selector.ranked(backend, problem, info, None)
+    likely = [config for config, _ in ranking]
+    shuffled = random.Random(str(shape)).sample(likely, len(likely))  # alike in a run that resumes
+    turns = itertools.chain.from_iterable(zip(likely, shuffled, strict=True))
+    return list(dict.fromkeys([shape.selector.analytic(backend, problem, info), *turns]))
+
+
+def compile_ahead(
+    wanted: Mapping[AnyShape, Sequence[Any]], backend: str, info: DeviceInfo, tell: Progress
+) -> None:
+    """Fills the disk cache on all cores. A kernel that fails here fails again, and is reported, when run."""
+    if backend != "native" or not wanted:
+        return
+    sources = {
+        workload_type(shape).native_source(shape, config, info)
+        for shape, configs in wanted.items()
+        for config in configs
+    }
+    workers = min(len(os.sched_getaffinity(0)), len(sources), _MOST_COMPILERS)
+    # A forked process would inherit the CUDA context.
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+    try:
+        jobs = [pool.submit(compile_kernel, source, info.arch) for source in sources]
+        for done, _ in enumerate(as_completed(jobs), 1):
+            tell(done, len(jobs))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def likeliest(shape: AnyShape, backend: str, info: DeviceInfo, top: int, named: Model | None) -> list[Any]:
+    """The analytic choice and then the `top` best predictions; all candidates, if nothing predicts."""
+    selector, problem = shape.selector, shape.problem(info)
+    ranking = selector.ranked(backend, problem, info, selector.serving_model(backend, problem, info, named))
+    likely = [config for place, (config, time) in enumerate(ranking) if place < top or time is None]
+    return list(dict.fromkeys([selector.analytic(backend, problem, info), *likely]))
+
+
+def pin_fastest(
+    path: Path, shape: AnyShape, configs: Sequence[Any], device: torch.device, backend: str
+) -> Found:
+    """`configs` starts with the analytic choice."""
+    times = careful_times_us(shape, list(map(str, configs)), device, backend)
     passed = {config: time for config, time in times.items() if time is not None}
     if not passed:
         raise RuntimeError(f"no candidate gave the right result on {shape}")
-    best = min(passed, key=passed.__getitem__)
-    pin = pins.Pin(selection.kernel_version(backend), best)
-    pins.add(path, selection.pin_key(backend, workload.problem, info), pin)
-    return Found(shape, best, passed[best], times[analytic], len(times))
+    best, info = min(passed, key=passed.__getitem__), device_info(device)
+    key = shape.selector.pin_key(backend, shape.problem(info), info)
+    pins.add(path, key, pins.Pin(shape.selector.kernel_version(backend), best))
+    return Found(shape, best, passed[best], times[str(configs[0])], len(times))
+
+
+def careful_times_us(
+    shape: AnyShape, configs: Sequence[str], device: torch.device, backend: str
+) -> dict[str, float | None]:
+    """By the benchmarks' method."""
+    workload = workload_of(shape, device, backend)
+    times = {config: workload.time_us(config, timing.time_us) for config in configs}
+    _stop_if_faulted(device)
+    return times
 
 
 def _stop_if_faulted(device: torch.device) -> None:

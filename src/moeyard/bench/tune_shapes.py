@@ -1,24 +1,27 @@
-"""The shapes that `moeyard tune` and `moeyard explain` work on."""
+"""The GEMM shapes that `moeyard tune` and `moeyard explain` work on."""
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from moeyard.bench.gemm_shapes import DEEPSEEK, GPT_OSS
 from moeyard.formats.numbers import FORMATS, MX_BLOCK
-from moeyard.matmul.api import MAX_ROWS
-from moeyard.matmul.layouts import layout_for
+from moeyard.matmul.api import MAX_ROWS, resolve_backend
+from moeyard.matmul.layouts import STRIP_ROWS, layout_for
 from moeyard.matmul.scale_range import ScaleRange
-from moeyard.matmul.space import Grouping, Problem
+from moeyard.matmul.selection import GEMM
+from moeyard.matmul.space import Grouping, Output, Problem
 from moeyard.matmul.weight import MAX_EXPERTS, MAX_K, MAX_N
 from moeyard.runtime.checks import check_choice
-from moeyard.runtime.device import DeviceInfo
+from moeyard.runtime.device import DeviceInfo, device_info
+from moeyard.select.selector import Selector
 from moeyard.testing.gemm import ACTIVATION_FORMATS
 
 _EXPERT_FAMILIES = (*DEEPSEEK, *GPT_OSS, (1536, 2048), (2048, 768))
 _DENSE_FAMILIES = (*_EXPERT_FAMILIES, (2112, 7168), (24576, 1536), (7168, 16384), (4096, 4096), (32768, 512))
+_GATED_FAMILIES = _EXPERT_FAMILIES[::2]  # each model's first matrix
 _DENSE_ROWS = (1, 8, 16, 40, 64, 128, 300, 1024, 4096)
 _EXPERT_ROWS = (2, 12, 32, 100, 256)
 
@@ -33,6 +36,11 @@ class Shape(NamedTuple):
     uneven: bool = False
     a_format: str = "bf16"
     w_format: str = "mxfp4"
+    output: Output = "plain"
+
+    @property
+    def selector(self) -> Selector[Any, Any]:
+        return GEMM
 
     @property
     def family(self) -> str:
@@ -40,12 +48,7 @@ class Shape(NamedTuple):
 
     @property
     def counts(self) -> list[int]:
-        """Uneven routing spreads them from almost none to twice the mean."""
-        if not self.uneven:
-            return [self.rows] * self.experts
-        ranks = torch.randperm(self.experts, generator=torch.Generator().manual_seed(0)).tolist()
-        ends = [self.rows * rank**2 // self.experts for rank in range(self.experts + 1)]
-        return [ends[rank + 1] - ends[rank] for rank in ranks]
+        return spread(self.rows, self.experts) if self.uneven else [self.rows] * self.experts
 
     @property
     def needed_rows(self) -> int:
@@ -55,22 +58,45 @@ class Shape(NamedTuple):
         """With a bf16 result, and weights whose scales are ordinary."""
         m = self.capacity or self.needed_rows
         formats = self.a_format, self.w_format, torch.bfloat16, layout_for(info.arch).name, ScaleRange()
-        return Problem(m, self.n, self.k, self.experts, self.grouping, self.rows, *formats, False)
+        sizes = m, self.n, self.k, self.experts, self.grouping, self.rows
+        return Problem(*sizes, *formats, False, self.output)
+
+    def backend(self, device: torch.device, named: str | None) -> str:
+        return resolve_backend(self.problem(device_info(device)), device, named)
 
     def __str__(self) -> str:
         text = f"{self.a_format} x {self.w_format}, {self.rows} x {self.n} x {self.k}"
+        text += ", gated" * (self.output == "gated")
         if self.grouping != "dense":
             text += f", {self.experts} {'uneven ' * self.uneven}experts by {self.grouping}"
         return text + (f" in {self.capacity} rows" if self.capacity else "")
 
 
-def parse_shape(text: str, a_format: str, w_format: str, capacity: int | None) -> Shape:
+def spread(mean: int, count: int) -> list[int]:
+    """From almost none to twice the mean, in shuffled order."""
+    ranks = torch.randperm(count, generator=torch.Generator().manual_seed(0)).tolist()
+    ends = [mean * rank**2 // count for rank in range(count + 1)]
+    return [ends[rank + 1] - ends[rank] for rank in ranks]
+
+
+def parse_sizes(text: str) -> list[int]:
+    """Empty unless `text` is whole numbers between commas."""
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        return []
+
+
+def parse_shape(
+    text: str,
+    a_format: str = "bf16",
+    w_format: str = "mxfp4",
+    capacity: int | None = None,
+    gated: bool = False,
+) -> Shape:
     """`M,N,K` is dense. `M,N,K,E` is grouped by offsets, or by counts if there is a capacity."""
     _check_formats(a_format, w_format)
-    try:
-        sizes = [int(part) for part in text.split(",")]
-    except ValueError:
-        sizes = []
+    sizes = parse_sizes(text)
     if len(sizes) not in (3, 4) or min(sizes) < 1 or sizes[2] % MX_BLOCK:
         raise ValueError(
             f"the shape is {text!r}; expected M,N,K or M,N,K,EXPERTS, "
@@ -84,25 +110,34 @@ def parse_shape(text: str, a_format: str, w_format: str, capacity: int | None) -
         )
     if capacity is not None and (len(sizes) == 3 or capacity < rows):
         raise ValueError(f"--capacity is {capacity}; it needs a shape with experts, and at least M rows")
+    if gated and n % (2 * STRIP_ROWS):
+        raise ValueError(f"N is {n}; a gated product needs a multiple of {2 * STRIP_ROWS}")
     grouping: Grouping = "dense" if len(sizes) == 3 else "counts" if capacity else "offsets"
-    return Shape(rows, n, k, experts, grouping, capacity or 0, a_format=a_format, w_format=w_format)
+    return Shape(rows, n, k, experts, grouping, capacity or 0, False, a_format, w_format, _output(gated))
 
 
-def standard_shapes(info: DeviceInfo, a_format: str, w_format: str) -> Iterator[Shape]:
+def standard_shapes(
+    info: DeviceInfo, a_format: str = "bf16", w_format: str = "mxfp4", gated: bool = False
+) -> Iterator[Shape]:
     """Even and uneven routing, and full and mostly empty buffers. They are tiny for the interpreter."""
     _check_formats(a_format, w_format)
     tiny = ((64, 128), (64, 256))
-    dense = (_DENSE_FAMILIES, _DENSE_ROWS) if info.is_gpu else (tiny, (3,))
-    grouped = (_EXPERT_FAMILIES, _EXPERT_ROWS) if info.is_gpu else (tiny, (3,))
+    dense = (_GATED_FAMILIES if gated else _DENSE_FAMILIES, _DENSE_ROWS) if info.is_gpu else (tiny, (3,))
+    grouped = (_GATED_FAMILIES if gated else _EXPERT_FAMILIES, _EXPERT_ROWS) if info.is_gpu else (tiny, (3,))
     experts = 32 if info.is_gpu else 2
+    kind: dict[str, Any] = {"a_format": a_format, "w_format": w_format, "output": _output(gated)}
     for (n, k), rows in itertools.product(*dense):
-        yield Shape(rows, n, k, a_format=a_format, w_format=w_format)
+        yield Shape(rows, n, k, **kind)
     for (n, k), rows in itertools.product(*grouped):
-        even = Shape(rows, n, k, experts, "offsets", a_format=a_format, w_format=w_format)
+        even = Shape(rows, n, k, experts, "offsets", **kind)
         yield even
         yield even._replace(uneven=True)
         yield even._replace(uneven=True, capacity=4 * experts * rows)
         yield even._replace(uneven=True, experts=max(2, experts // 4), grouping="counts", capacity=8 * rows)
+
+
+def _output(gated: bool) -> Output:
+    return "gated" if gated else "plain"
 
 
 def _check_formats(a_format: str, w_format: str) -> None:

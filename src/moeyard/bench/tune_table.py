@@ -10,14 +10,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from moeyard.bench.tune_mla_shapes import DecodeShape
 from moeyard.bench.tune_shapes import Shape
+from moeyard.bench.tune_workloads import AnyShape
+from moeyard.matmul.selection import GEMM
+from moeyard.mla.selection import MLA
 from moeyard.runtime.device import DeviceInfo
 from moeyard.select.files import UnusableFileError, write_whole
+from moeyard.select.selector import Selector
 
 _HEADER_KEY = b"moeyard-timings"
 _VERSION = 1
+_OPS: dict[str, tuple[Selector[Any, Any], Any]] = {"gemm": (GEMM, Shape), "mla": (MLA, DecodeShape)}
 
-Recorder = Callable[[Shape, str, float | None], None]
+Recorder = Callable[[AnyShape, str, float | None], None]
 
 
 @dataclass
@@ -25,15 +31,21 @@ class Table:
     info: DeviceInfo
     backend: str
     kernel_version: str
+    op: str = "gemm"
     # By shape and configuration. None stands for a candidate that failed its check.
-    times_us: dict[Shape, dict[str, float | None]] = field(default_factory=dict)
+    times_us: dict[AnyShape, dict[str, float | None]] = field(default_factory=dict)
+
+    @property
+    def selector(self) -> Selector[Any, Any]:
+        return _OPS[self.op][0]
 
     @property
     def origin(self) -> str:
-        return f"{self.backend} kernels {self.kernel_version} on {self.info.name}"
+        return f"{self.backend} {self.op.upper()} kernels {self.kernel_version} on {self.info.name}"
 
     def add(self, row: dict[str, Any]) -> None:
-        shape = Shape(*(row[name] for name in Shape._fields))
+        shape_type = _OPS[self.op][1]
+        shape = shape_type(*(row[name] for name in shape_type._fields))
         self.times_us.setdefault(shape, {})[row["config"]] = row["time_us"]
 
 
@@ -47,7 +59,9 @@ def read_table(path: Path) -> Table:
         header = json.loads(stored.schema.metadata[_HEADER_KEY])
         if header["version"] != _VERSION:
             raise UnusableFileError(path, f"it has version {header['version']}; expected {_VERSION}")
-        table = Table(DeviceInfo(**header["device"]), header["backend"], header["kernel_version"])
+        table = Table(
+            DeviceInfo(**header["device"]), header["backend"], header["kernel_version"], header["op"]
+        )
         for row in stored.to_pylist():
             table.add(row)
     except (pyarrow.ArrowException, KeyError, TypeError):
@@ -69,6 +83,7 @@ def write_table(path: Path, table: Table) -> None:
     header = {
         "version": _VERSION,
         "device": dataclasses.asdict(table.info),
+        "op": table.op,
         "backend": table.backend,
         "kernel_version": table.kernel_version,
     }
@@ -93,10 +108,9 @@ def extending(path: Path, empty: Table) -> Iterator[tuple[Table, Recorder]]:
             write_table(path, table)
             journal.truncate(0)
 
-        def record(shape: Shape, config: str, time_us: float | None) -> None:
+        def record(shape: AnyShape, config: str, time_us: float | None) -> None:
             row = _row(shape, config, time_us)
-            journal.write(json.dumps(row).encode() + b"\n")
-            os.fsync(journal.fileno())
+            journal.write(json.dumps(row).encode() + b"\n")  # unbuffered, so it outlives a kill
             table.add(row)
 
         try:
@@ -113,7 +127,7 @@ def extending(path: Path, empty: Table) -> Iterator[tuple[Table, Recorder]]:
                 _journal(path).unlink(missing_ok=True)
 
 
-def _row(shape: Shape, config: str, time_us: float | None) -> dict[str, Any]:
+def _row(shape: AnyShape, config: str, time_us: float | None) -> dict[str, Any]:
     return shape._asdict() | {"config": config, "time_us": time_us}
 
 

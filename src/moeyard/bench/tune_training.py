@@ -8,23 +8,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moeyard.bench.tune_shapes import Shape
 from moeyard.bench.tune_table import Table
-from moeyard.matmul import selection
+from moeyard.bench.tune_workloads import AnyShape
 from moeyard.select.features import Engine
 from moeyard.select.model import Model, fit
 from moeyard.select.spec import ModelSpec
 
 FOLDS = 5
 
-Retimer = Callable[[Shape, set[str]], dict[str, float | None]]
+Retimer = Callable[[AnyShape, set[str]], dict[str, float | None]]
 Efficiencies = dict[str, list[float]]  # best time / picked time on each shape, by who picked
 
 
 class Sample(NamedTuple):
     """The candidates of one shape that were timed, passed their check, and are still legal."""
 
-    shape: Shape
+    shape: AnyShape
     kind: str
     times_us: dict[str, float]
     features: np.ndarray
@@ -32,21 +31,24 @@ class Sample(NamedTuple):
 
 
 def samples_by_engine(table: Table) -> dict[Engine, list[Sample]]:
-    space, found = selection.space_of(table.backend), collections.defaultdict(list)
+    selector, backend, info = table.selector, table.backend, table.info
+    found = collections.defaultdict(list)
     for shape, times in table.times_us.items():
-        problem = shape.problem(table.info)
+        problem = shape.problem(info)
         timed = {
-            each: time for each in space.candidates(problem, table.info) if (time := times.get(str(each)))
+            each: time
+            for each in selector.candidates(backend, problem, info)
+            if (time := times.get(str(each)))
         }
         if timed:
             sample = Sample(
                 shape,
-                selection.kind_of(problem),
+                selector.kind_of(problem),
                 {str(config): time for config, time in timed.items()},
-                selection.features(problem, list(timed), table.info),
-                str(space.choose(problem, table.info)),
+                selector.features(backend, problem, list(timed), info),
+                str(selector.analytic(backend, problem, info)),
             )
-            found[selection.engine_for(table.backend, problem)].append(sample)
+            found[selector.engine_for(backend, problem)].append(sample)
     if not found:
         raise ValueError("the table has no timing of a configuration that this release offers")
     return dict(found)
@@ -55,8 +57,8 @@ def samples_by_engine(table: Table) -> dict[Engine, list[Sample]]:
 def train(
     table: Table, engine: Engine, samples: Sequence[Sample], rounds: int, start: Model | None = None
 ) -> Model:
-    features = np.concatenate([sample.features for sample in samples])
-    times = np.array([time for sample in samples for time in sample.times_us.values()])
+    features = [sample.features for sample in samples]
+    times = [np.array(list(sample.times_us.values())) for sample in samples]
     kinds, families = {each.kind for each in samples}, {each.shape.family for each in samples}
     if start:
         kinds, families = kinds.union(start.kinds), families.union(start.families)
@@ -67,17 +69,19 @@ def train(
 def cross_validated(
     table: Table, engine: Engine, samples: Sequence[Sample], rounds: int
 ) -> Iterator[tuple[Sample, str]]:
-    """Each shape with the pick of a model that saw no shape of its (N, K)."""
+    """Each shape with the pick of a model that saw no shape of its family: (N, K), or (heads, context)."""
     families = sorted({sample.shape.family for sample in samples})
     if len(families) < 2:
-        raise ValueError(f"the table's {engine.name} shapes have one (N, K); holding one out needs two")
+        raise ValueError(
+            f"the table's {engine.name} shapes are one family, {families[0]}; holding one out needs two"
+        )
     for fold in range(min(FOLDS, len(families))):
         others = [sample for sample in samples if sample.shape.family not in families[fold::FOLDS]]
         yield from held_out(train(table, engine, others, rounds), samples)
 
 
 def held_out(model: Model, samples: Sequence[Sample]) -> Iterator[tuple[Sample, str]]:
-    """The model's pick for each shape whose (N, K) it was not trained on."""
+    """The model's pick for each shape whose family it was not trained on."""
     for sample in samples:
         if sample.shape.family not in model.families:
             yield sample, list(sample.times_us)[model.predict_us(sample.features).argmin()]

@@ -1,42 +1,51 @@
-"""`moeyard tune`: time the GEMM's candidates, train and rate a model, or pin the best for some shapes."""
+"""`moeyard tune`: time an op's candidates, train and rate a model, or pin the best for some shapes."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
 
 from moeyard.bench import tune as measuring
+from moeyard.bench import tune_mla_shapes, tune_shapes
 from moeyard.bench import tune_training as training
-from moeyard.bench.tune_shapes import Shape, parse_shape, standard_shapes
 from moeyard.bench.tune_table import Table, read_table
+from moeyard.bench.tune_workloads import AnyShape
 from moeyard.cli.explain import (
-    SHAPE_HELP,
+    GEMM_SHAPE_HELP,
+    MLA_SHAPE_HELP,
     AFormatOption,
     CapacityOption,
+    GatedOption,
+    KVFormatOption,
     ModelOption,
+    PageSizeOption,
+    QFormatOption,
     WFormatOption,
+    WidthsOption,
+    given,
     named_model,
 )
 from moeyard.cli.output import BackendOption, DeviceOption, JsonOption, console, print_json, print_table
 from moeyard.cli.progress import progress_bar
-from moeyard.matmul import selection
 from moeyard.runtime import settings
 from moeyard.runtime.checks import check_choice
-from moeyard.runtime.device import device_info, resolve_device
+from moeyard.runtime.device import DeviceInfo, device_info, resolve_device
 from moeyard.select import model, pins
 from moeyard.select.features import Engine
 
+SHAPE_HELP = f"GEMM: {GEMM_SHAPE_HELP} MLA: {MLA_SHAPE_HELP}"
+OpOption = Annotated[str, typer.Option("--op", help="gemm or mla.")]
 TableArgument = Annotated[Path, typer.Argument(help="A parquet file of timings.")]
 EngineOption = Annotated[
-    str | None, typer.Option("--engine", help="Only the shapes of dense, vector_width or grouped.")
+    str | None, typer.Option("--engine", help="Only the shapes of dense, vector_width, grouped or mla.")
 ]
 RoundsOption = Annotated[int, typer.Option("--rounds", min=1, help="How many trees to fit.")]
 FolderOption = Annotated[
     Path | None, typer.Option("--output", help="The folder to write to. The default is where calls look.")
 ]
 
-tune = typer.Typer(no_args_is_help=True, help="Measure the GEMM's configurations, and learn which to choose.")
+tune = typer.Typer(no_args_is_help=True, help="Measure an op's configurations, and learn which to choose.")
 
 
 @tune.command()
@@ -45,9 +54,15 @@ def collect(
     shapes: Annotated[
         list[str] | None, typer.Argument(help=f"{SHAPE_HELP} The default is a broad set.")
     ] = None,
-    a_format: AFormatOption = "bf16",
-    w_format: WFormatOption = "mxfp4",
+    op: OpOption = "gemm",
+    a_format: AFormatOption = None,
+    w_format: WFormatOption = None,
     capacity: CapacityOption = None,
+    gated: GatedOption = None,
+    q_format: QFormatOption = None,
+    kv_format: KVFormatOption = None,
+    page_size: PageSizeOption = None,
+    widths: WidthsOption = None,
     candidates: Annotated[
         int | None, typer.Option("--candidates", min=1, help="The most to time for each shape.")
     ] = None,
@@ -57,14 +72,13 @@ def collect(
 ) -> None:
     """Check and time each candidate. Run it again to resume. Exits with 1 if a candidate failed."""
     target = resolve_device(device)
-    if shapes:
-        parsed = [parse_shape(shape, a_format, w_format, capacity) for shape in shapes]
-    elif capacity is not None:
-        raise ValueError("--capacity needs shapes to apply to")
-    else:
-        parsed = list(standard_shapes(device_info(target), a_format, w_format))
-    backend = measuring.tunable_backend(parsed[0], target, backend)
-    with progress_bar("Timing shapes") as tell:
+    options = {
+        "gemm": given(a_format=a_format, w_format=w_format, capacity=capacity, gated=gated),
+        "mla": given(q_format=q_format, kv_format=kv_format, page_size=page_size, widths=widths),
+    }
+    parsed = _shapes(op, shapes, options, device_info(target))
+    backend = measuring.tunable_backend(parsed, target, backend)
+    with progress_bar("Compiling, then timing") as tell:
         times = measuring.collect(table, parsed, target, backend, candidates, tell).times_us
     timings = [time for each in times.values() for time in each.values()]
     failed = timings.count(None)
@@ -119,7 +133,7 @@ def evaluate(
         if model_file:
             loaded = model.load(model_file, each, timings.backend, timings.info.arch)
             if not (picks := list(training.held_out(loaded, samples))):
-                raise ValueError(f"{model_file} was trained on every (N, K) of {table}; none is held out")
+                raise ValueError(f"{model_file} was trained on every family of {table}; none is held out")
         else:
             picks = list(training.cross_validated(timings, each, samples, rounds))
         rated[each.name] = training.efficiencies(picks, retimer)
@@ -131,9 +145,15 @@ def evaluate(
 @tune.command()
 def search(
     shapes: Annotated[list[str], typer.Argument(help=SHAPE_HELP)],
-    a_format: AFormatOption = "bf16",
-    w_format: WFormatOption = "mxfp4",
+    op: OpOption = "gemm",
+    a_format: AFormatOption = None,
+    w_format: WFormatOption = None,
     capacity: CapacityOption = None,
+    gated: GatedOption = None,
+    q_format: QFormatOption = None,
+    kv_format: KVFormatOption = None,
+    page_size: PageSizeOption = None,
+    widths: WidthsOption = None,
     top: Annotated[int, typer.Option("--top", min=1, help="How many of the best predictions to time.")] = 16,
     model_file: ModelOption = None,
     output: FolderOption = None,
@@ -143,16 +163,25 @@ def search(
 ) -> None:
     """Time the likeliest candidates for your shapes, and pin the fastest."""
     target, path = resolve_device(device), (output or settings.tuning_dir()) / pins.FILE_NAME
-    parsed = [parse_shape(shape, a_format, w_format, capacity) for shape in shapes]
-    backend = measuring.tunable_backend(parsed[0], target, backend)
-    models = [named_model(model_file, shape, backend, device_info(target)) for shape in parsed]
+    info = device_info(target)
+    options = {
+        "gemm": given(a_format=a_format, w_format=w_format, capacity=capacity, gated=gated),
+        "mla": given(q_format=q_format, kv_format=kv_format, page_size=page_size, widths=widths),
+    }
+    parsed = _shapes(op, shapes, options, info)
+    backend = measuring.tunable_backend(parsed, target, backend)
+    wanted = {
+        shape: measuring.likeliest(shape, backend, info, top, named_model(model_file, shape, backend, info))
+        for shape in parsed
+    }
     if path.exists():
         pins.load(path)  # a damaged file is refused before anything is timed
     found: list[measuring.Found] = []
-    with progress_bar("Searching shapes") as tell:
-        for shape, named in zip(parsed, models, strict=True):
-            tell(len(found), len(parsed))
-            found.append(measuring.search(path, shape, target, backend, top, named))
+    with progress_bar("Compiling, then searching") as tell:
+        measuring.compile_ahead(wanted, backend, info, tell)
+        for shape, configs in wanted.items():
+            tell(len(found), len(wanted))
+            found.append(measuring.pin_fastest(path, shape, configs, target, backend))
     if json:
         print_json(
             {"file": str(path), "pins": [each._asdict() | {"shape": str(each.shape)} for each in found]}
@@ -163,6 +192,21 @@ def search(
         for shape, config, time, analytic, measured in found
     ]
     print_table(f"Pinned in {path}", ["shape", "configuration", "us", "analytic choice, us", "timed"], rows)
+
+
+def _shapes(
+    op: str, texts: list[str] | None, options: dict[str, dict[str, Any]], info: DeviceInfo
+) -> list[AnyShape]:
+    check_choice("--op", op, tuple(options))
+    for other, names in options.items():
+        if other != op and names:
+            raise ValueError(f"--{next(iter(names)).replace('_', '-')} needs --op {other}")
+    shapes = tune_shapes if op == "gemm" else tune_mla_shapes
+    if texts:
+        return [shapes.parse_shape(text, **options[op]) for text in texts]
+    if "capacity" in options[op]:
+        raise ValueError("--capacity needs shapes to apply to")
+    return list(shapes.standard_shapes(info, **options[op]))
 
 
 def _samples(
@@ -178,13 +222,13 @@ def _samples(
 
 
 def _retimer(table: Table, device: torch.device) -> training.Retimer:
-    here = Table(device_info(device), table.backend, selection.kernel_version(table.backend))
+    here = Table(device_info(device), table.backend, table.selector.kernel_version(table.backend), table.op)
     if here.origin != table.origin:
         raise ValueError(f"--retime needs {table.origin}, and these are {here.origin}")
 
-    def retime(shape: Shape, configs: set[str]) -> dict[str, float | None]:
-        workload = measuring.Workload(shape, device, measuring.tunable_backend(shape, device, table.backend))
-        return {config: workload.time_us(config) for config in sorted(configs)}
+    def retime(shape: AnyShape, configs: set[str]) -> dict[str, float | None]:
+        backend = measuring.tunable_backend([shape], device, table.backend)
+        return measuring.careful_times_us(shape, sorted(configs), device, backend)
 
     return retime
 

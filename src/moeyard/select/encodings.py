@@ -4,6 +4,7 @@ A name's code is its place in its vocabulary, so names are only ever appended. E
 vocabularies, so that extending one op's leaves the other ops' models valid.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -19,10 +20,14 @@ class Vocabulary:
     def names(self) -> tuple[str, ...]:
         return tuple(self.traits)
 
+    @functools.cached_property
+    def _codes(self) -> dict[str, int]:
+        return {name: code for code, name in enumerate(self.traits)}
+
     def code(self, name: str) -> int:
-        if name not in self.traits:
+        if name not in self._codes:
             raise ValueError(f"the {self.category} {name!r} has no code; expected {', '.join(self.traits)}")
-        return self.names.index(name)
+        return self._codes[name]
 
     def names_on(self, arch: str) -> list[str]:
         return [name for name, is_on in self.traits.items() if is_on(arch)]
@@ -77,3 +82,11 @@ GEMM_VOCABULARIES = (
     Vocabulary("w_format", _FORMATS),
 )
 GROUPING = Vocabulary("grouping", {"offsets": _anywhere, "counts": _anywhere})
+
+MLA_VOCABULARIES = (
+    Vocabulary("pipeline", {"pointers": _anywhere, "tma": _hopper, "gather": _hopper, "tdm": _with_tdm}),
+    Vocabulary("epilogue", {"merge": _anywhere, "direct": _anywhere}),
+    Vocabulary("scheduler", {"even_split": _anywhere, "fixed_splits": _anywhere}),
+    Vocabulary("q_format", dict.fromkeys(("bf16", "fp16", "fp8"), _anywhere)),
+    Vocabulary("kv_format", dict.fromkeys(("bf16", "fp16", "fp8", "fp8_656"), _anywhere)),
+)

@@ -4,21 +4,23 @@ A stored model knows a feature by its name. So a feature whose meaning changes g
 change to an engine's features or vocabularies raises its version and those of the engines derived from it.
 """
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.device import DeviceInfo
-from moeyard.select.encodings import GEMM_VOCABULARIES, GROUPING, Vocabulary
+from moeyard.select.encodings import GEMM_VOCABULARIES, GROUPING, MLA_VOCABULARIES, Vocabulary
 
 _WIDEST_ACCESS = 16  # bytes, for one thread
 
+Number = Any  # one candidate's value, or inside an engine an array with that of each
+
 
 class Work(NamedTuple):
-    """A problem, in values that the host has."""
+    """A product, in values that the host has."""
 
     rows: int  # expected, for each group
     n: int
@@ -32,54 +34,116 @@ class Work(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """A candidate, in terms that every kernel shares."""
+    """A candidate for a product, in terms that every kernel shares."""
 
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-    blocks_along_k: int
-    slices_in_block: int
-    multicast: int
-    blocks_per_sm: int
-    shared_bytes: int
+    rows: Number
+    columns: Number
+    depth: Number
+    warps: Number
+    stages: Number
+    blocks_along_k: Number
+    slices_in_block: Number
+    multicast: Number
+    blocks_per_sm: Number
+    shared_bytes: Number
     traits: dict[str, str]
 
 
+class AttentionWork(NamedTuple):
+    batch: int
+    heads: int
+    queries: int  # of one request
+    context: int  # expected
+    page_size: int
+    flops: int
+    moved_bytes: int
+    traits: dict[str, str]
+
+
+class AttentionTiling(NamedTuple):
+    rows: Number  # of queries
+    tokens: Number  # of keys, in one step
+    warps: Number
+    stages: Number
+    parts: Number  # into which the line of all keys is cut
+    multicast: Number
+    blocks_per_sm: Number
+    shared_bytes: Number
+    traits: dict[str, Any]  # categories, and the engine's `settings`
+
+
 class Engine:
-    """The base: problem, tile, wave fill, shared memory and hardware, and then the categories."""
+    """The base. A row of features has the engine's numbers, its settings and then its categories."""
 
     name: ClassVar[str]
     version: ClassVar[int]
     vocabularies: ClassVar[tuple[Vocabulary, ...]]
+    inputs: ClassVar[tuple[Any, Any]]  # the types of a problem and of a candidate
 
-    @property
+    def __init__(self, settings: Sequence[str] = ()) -> None:
+        """`settings` names further numbers among a candidate's traits, which are taken as they are."""
+        self.settings = tuple(settings)
+
+    @functools.cached_property
     def feature_names(self) -> tuple[str, ...]:
         # The names come from the code that computes the values, so the two cannot disagree.
-        work = Work(1, 1, 1, 1, 1, 1, 1, 1, {})
-        tiling = Tiling(1, 1, 1, 1, 1, 1, 1, 1, 1, 1, {})
-        return (*self.numbers(work, tiling, DeviceInfo("", "", 1, 1, 1)), *self.categories)
+        work, tiling = (each(*[1] * (len(each._fields) - 1), {}) for each in self.inputs)
+        return (*self.numbers(work, tiling, DeviceInfo("", "", 1, 1, 1)), *self.settings, *self.categories)
 
     @property
     def categories(self) -> list[str]:
         return [vocabulary.category for vocabulary in self.vocabularies]
 
-    def encode(self, work: Work, tilings: Sequence[Tiling], info: DeviceInfo) -> np.ndarray:
-        """One row of features for each candidate."""
-        rows = []
-        for tiling in tilings:
-            traits = work.traits | tiling.traits
-            codes = (vocabulary.code(traits[vocabulary.category]) for vocabulary in self.vocabularies)
-            rows.append((*self.numbers(work, tiling, info).values(), *codes))
-        return np.array(rows, dtype=np.float64)
+    def encode(self, work: Any, tilings: Sequence[Any], info: DeviceInfo) -> np.ndarray:
+        """One row for each candidate. They are computed together, since a call waits for them."""
+        *sizes, traits = zip(*tilings, strict=True)
+        columns = list(self.numbers(work, self.inputs[1](*np.array(sizes, np.float64), {}), info).values())
+        columns += [[each[name] for each in traits] for name in self.settings]
+        for vocabulary in self.vocabularies:
+            name, code = vocabulary.category, vocabulary.code
+            columns.append(
+                code(work.traits[name]) if name in work.traits else [code(each[name]) for each in traits]
+            )
+        features = np.empty((len(tilings), len(columns)))
+        for place, column in enumerate(columns):
+            features[:, place] = column
+        return features
 
-    def numbers(self, work: Work, tiling: Tiling, info: DeviceInfo) -> dict[str, float]:
-        tiles = work.groups * ceil_div(work.rows, tiling.rows) * ceil_div(work.n, tiling.columns)
-        blocks, slots = tiles * tiling.blocks_along_k, info.sm_count * tiling.blocks_per_sm
-        waves = ceil_div(blocks, slots)
-        steps = ceil_div(work.k, tiling.depth * tiling.blocks_along_k * tiling.slices_in_block)
-        depth_per_sm = ceil_div(blocks, info.sm_count) * steps * tiling.depth * tiling.slices_in_block
+    def numbers(self, work: Any, tiling: Any, info: DeviceInfo) -> dict[str, Number]:
+        raise NotImplementedError
+
+    @staticmethod
+    def wave_fill(blocks: Number, tiling: Any, info: DeviceInfo) -> dict[str, Number]:
+        slots = info.sm_count * tiling.blocks_per_sm
+        waves = np.ceil(blocks / slots)
+        return {
+            "blocks": blocks,
+            "blocks_per_sm": tiling.blocks_per_sm,
+            "waves": waves,
+            "wave_fill": blocks / (waves * slots),
+        }
+
+    @staticmethod
+    def hardware(tiling: Any, info: DeviceInfo) -> dict[str, Number]:
+        return {
+            "shared_bytes": tiling.shared_bytes,
+            "shared_fill": tiling.shared_bytes * tiling.blocks_per_sm / info.shared_memory,
+            "sm_count": info.sm_count,
+            "wave_size": info.wave_size,
+        }
+
+
+class DenseEngine(Engine):
+    name = "dense"
+    version = 1
+    vocabularies: ClassVar[tuple[Vocabulary, ...]] = GEMM_VOCABULARIES
+    inputs = Work, Tiling
+
+    def numbers(self, work: Work, tiling: Tiling, info: DeviceInfo) -> dict[str, Number]:
+        tiles = work.groups * np.ceil(work.rows / tiling.rows) * np.ceil(work.n / tiling.columns)
+        blocks = tiles * tiling.blocks_along_k
+        steps = np.ceil(work.k / (tiling.depth * tiling.blocks_along_k * tiling.slices_in_block))
+        depth_per_sm = np.ceil(blocks / info.sm_count) * steps * tiling.depth * tiling.slices_in_block
         tile_bytes = tiling.rows * work.a_row_bytes / tiling.multicast + tiling.columns * work.w_row_bytes
         flops = 2 * work.groups * work.rows * work.n * work.k
         row_bytes = work.a_row_bytes + work.n * work.out_item_bytes
@@ -102,23 +166,11 @@ class Engine:
             "blocks_along_k": tiling.blocks_along_k,
             "slices_in_block": tiling.slices_in_block,
             "multicast": tiling.multicast,
-            "blocks": blocks,
-            "blocks_per_sm": tiling.blocks_per_sm,
-            "waves": waves,
-            "wave_fill": blocks / (waves * slots),
+            **self.wave_fill(blocks, tiling, info),
             "products_per_sm": depth_per_sm * tiling.rows * tiling.columns,
             "loaded_bytes_per_sm": depth_per_sm * tile_bytes / work.k,
-            "shared_bytes": tiling.shared_bytes,
-            "shared_fill": tiling.shared_bytes * tiling.blocks_per_sm / info.shared_memory,
-            "sm_count": info.sm_count,
-            "wave_size": info.wave_size,
+            **self.hardware(tiling, info),
         }
-
-
-class DenseEngine(Engine):
-    name = "dense"
-    version = 1
-    vocabularies: ClassVar[tuple[Vocabulary, ...]] = GEMM_VOCABULARIES
 
 
 class VectorWidthEngine(DenseEngine):
@@ -127,10 +179,10 @@ class VectorWidthEngine(DenseEngine):
     name = "vector_width"
     version = 1
 
-    def numbers(self, work: Work, tiling: Tiling, info: DeviceInfo) -> dict[str, float]:
-        def width(tile_bytes: int, alignment: int = _WIDEST_ACCESS) -> int:
-            share = max(1, tile_bytes // (tiling.warps * info.wave_size))
-            return min(1 << share.bit_length() - 1, math.gcd(alignment, _WIDEST_ACCESS))
+    def numbers(self, work: Work, tiling: Tiling, info: DeviceInfo) -> dict[str, Number]:
+        def width(tile_bytes: Number, alignment: int = _WIDEST_ACCESS) -> Number:
+            share = np.maximum(1, tile_bytes // (tiling.warps * info.wave_size))
+            return np.minimum(2 ** np.floor(np.log2(share)), math.gcd(alignment, _WIDEST_ACCESS))
 
         item = work.out_item_bytes
         return super().numbers(work, tiling, info) | {
@@ -145,12 +197,56 @@ class GroupedEngine(DenseEngine):
     version = 1
     vocabularies = (*DenseEngine.vocabularies, GROUPING)
 
-    def numbers(self, work: Work, tiling: Tiling, info: DeviceInfo) -> dict[str, float]:
+    def numbers(self, work: Work, tiling: Tiling, info: DeviceInfo) -> dict[str, Number]:
         return super().numbers(work, tiling, info) | {
             "groups": work.groups,
             "buffer_fill": work.groups * work.rows / work.capacity,
             # Uneven routing spills into another tile when this is small.
             "spare_rows_share": -work.rows % tiling.rows / work.rows,
+        }
+
+
+class AttentionEngine(Engine):
+    name = "mla"
+    version = 1
+    vocabularies = MLA_VOCABULARIES
+    inputs = AttentionWork, AttentionTiling
+
+    def numbers(self, work: AttentionWork, tiling: AttentionTiling, info: DeviceInfo) -> dict[str, Number]:
+        rows, parts = work.heads * work.queries, tiling.parts
+        row_tiles = np.ceil(rows / tiling.rows)
+        all_steps = work.batch * np.ceil(work.context / tiling.tokens)
+        steps = np.ceil(all_steps / parts)
+        # Among requests of one length, these cuts fall between two and so add no piece.
+        free_cuts = np.gcd(work.batch, np.int64(parts))
+        pieces = work.batch + parts - free_cuts
+        return {
+            "batch": work.batch,
+            "heads": work.heads,
+            "queries": work.queries,
+            "rows": rows,
+            "context": work.context,
+            "keys": work.batch * work.context,
+            "page_size": work.page_size,
+            "flops": work.flops,
+            "moved_bytes": work.moved_bytes,
+            "flops_per_byte": work.flops / work.moved_bytes,
+            "tile_rows": tiling.rows,
+            "tile_tokens": tiling.tokens,
+            "tile_fill": rows / (row_tiles * tiling.rows),
+            "row_tiles": row_tiles,
+            "warps": tiling.warps,
+            "stages": tiling.stages,
+            "multicast": tiling.multicast,
+            "parts": parts,
+            "steps": steps,
+            "step_fill": all_steps / (steps * parts),
+            "steps_over_least": steps * info.sm_count / all_steps,
+            "pieces_per_request": pieces / work.batch,
+            "pieces_per_part": pieces / parts,
+            "merged_rows_per_key": (parts - free_cuts) * rows / (work.batch * work.context),
+            **self.wave_fill(row_tiles * parts, tiling, info),
+            **self.hardware(tiling, info),
         }
 
 

@@ -1,4 +1,4 @@
-"""The models and pins in the user's folder. Each file is read once, and a bad one costs one warning."""
+"""The user's models and pins, and the shipped models. Each file is read once; a bad one costs a warning."""
 
 import functools
 import os
@@ -12,18 +12,31 @@ from moeyard.select import model, pins
 from moeyard.select.features import Engine
 from moeyard.select.files import UnusableFileError
 
+SHIPPED = Path(__file__).with_name("models")
+
 _Loaded = TypeVar("_Loaded")
 
 
 @functools.cache
 def installed_pins() -> dict[pins.PinKey, pins.Pin]:
-    return _if_usable(pins.FILE_NAME, pins.load) or {}
+    path = _users_file(pins.FILE_NAME)
+    return (_if_usable(path, pins.load) if path else None) or {}
 
 
 @functools.cache
-def installed_model(engine: Engine, backend: str, arch: str) -> model.Model | None:
+def installed_model(engine: Engine, backend: str, arch: str, kind: str) -> model.Model | None:
+    """The user's model if it was trained on this kind of problem, and else the shipped one if that was."""
     name = model.file_name(engine, backend, arch)
-    return _if_usable(name, lambda path: model.load(path, engine, backend, arch))
+    for path in filter(None, (_users_file(name), _if_present(SHIPPED / name))):
+        found = model_at(path, engine, backend, arch)
+        if found is None or kind in found.kinds:
+            return found
+    return None
+
+
+@functools.cache
+def model_at(path: Path, engine: Engine, backend: str, arch: str) -> model.Model | None:
+    return _if_usable(path, lambda path: model.load(path, engine, backend, arch))
 
 
 @functools.cache
@@ -31,14 +44,19 @@ def warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def _if_usable(name: str, load: Callable[[Path], _Loaded]) -> _Loaded | None:
+def _users_file(name: str) -> Path | None:
     try:
-        path = settings.tuning_dir() / name
+        return _if_present(settings.tuning_dir() / name)
     except RuntimeError:  # a container's user may have no home
         return None
+
+
+def _if_present(path: Path) -> Path | None:
     # Unlike `Path.exists`, this is also false where a service may not look into the folder.
-    if not os.path.lexists(path):
-        return None
+    return path if os.path.lexists(path) else None
+
+
+def _if_usable(path: Path, load: Callable[[Path], _Loaded]) -> _Loaded | None:
     try:
         return load(path)
     except UnusableFileError as error:

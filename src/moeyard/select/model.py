@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -14,7 +15,7 @@ from moeyard.select.features import Engine
 from moeyard.select.files import UnusableFileError, read_document, write_document
 from moeyard.select.spec import ModelSpec, encoding_accepted
 
-ROUNDS = 300
+ROUNDS = 180
 _PARAMETERS = {
     "objective": "regression",
     "learning_rate": 0.1,
@@ -27,6 +28,8 @@ _PARAMETERS = {
     "num_threads": 1,
     "verbosity": -1,
 }
+_LEVEL_PARAMETERS = _PARAMETERS | {"learning_rate": 0.3, "num_leaves": 8, "min_data_in_leaf": 2}
+_ROUNDS_PER_LEVEL_ROUND = 6
 
 
 @dataclass(frozen=True)
@@ -45,18 +48,40 @@ def file_name(engine: Engine, backend: str, arch: str) -> str:
 
 
 def fit(
-    engine: Engine, features: np.ndarray, times_us: np.ndarray, rounds: int, start: Model | None = None
+    engine: Engine,
+    features: Sequence[np.ndarray],
+    times_us: Sequence[np.ndarray],
+    rounds: int,
+    start: Model | None = None,
 ) -> Any:
-    """The trees of `start`, if any, and `rounds` more."""
-    lightgbm = _lightgbm()
-    data = lightgbm.Dataset(
-        features,
-        np.log(times_us),
-        feature_name=list(engine.feature_names),
-        categorical_feature=engine.categories,
-        free_raw_data=False,
-    )
-    return lightgbm.train(_PARAMETERS, data, rounds, init_model=start.booster if start else None)
+    """The trees of `start`, if any, and `rounds` more. The sequences have an entry for each shape.
+
+    Shapes differ far more than one shape's candidates do, but only the latter decides a choice. So most
+    trees learn that, above all among the fast candidates, and the last few add each shape's level.
+    """
+    lightgbm, booster = _lightgbm(), start.booster if start else None
+    logs = [np.log(times) for times in times_us]
+    weights = [(times.min() / times) ** 2 for times in times_us]
+
+    def missing_levels() -> np.ndarray:
+        found = [booster.predict(rows, num_threads=1) if booster else 0 for rows in features]
+        return np.array([np.average(y - f, weights=w) for y, f, w in zip(logs, found, weights, strict=True)])
+
+    def trained(parameters: Any, count: int, rows: np.ndarray, labels: np.ndarray, weight: Any = None) -> Any:
+        names = {"feature_name": list(engine.feature_names), "categorical_feature": engine.categories}
+        data = lightgbm.Dataset(rows, labels, weight=weight, free_raw_data=False, **names)
+        return lightgbm.train(parameters, data, count, init_model=booster)
+
+    level_rounds, levels = rounds // _ROUNDS_PER_LEVEL_ROUND, missing_levels()
+    centred = [y - level + levels.mean() for y, level in zip(logs, levels, strict=True)]
+    booster = trained(_PARAMETERS, rounds - level_rounds, *map(np.concatenate, (features, centred, weights)))
+    if not level_rounds:
+        return booster
+    # These trees see nothing in which two candidates differ, so they change no choice.
+    is_shared = np.all([(rows == rows[0]).all(axis=0) for rows in features], axis=0)
+    shapes = np.array([rows[0] for rows in features]) * is_shared
+    labels = booster.predict(shapes, num_threads=1) + missing_levels()
+    return trained(_LEVEL_PARAMETERS, level_rounds, shapes, labels)
 
 
 def save(model: Model, path: Path) -> None:

@@ -1,0 +1,98 @@
+"""Describes decode calls and their configurations to the selector, and remembers its choices."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from moeyard.mla import space
+from moeyard.mla.registry import Variant, explain_miss, find_variant
+from moeyard.mla.space import Config, Problem
+from moeyard.runtime.device import DeviceInfo
+from moeyard.select.features import AttentionEngine, AttentionTiling, AttentionWork, Engine
+from moeyard.select.selector import Selector
+
+# Each other field of a configuration is a feature under its own name: a category if it is text.
+_TILING_FIELDS = ("kernel", "rows", "step", "warps", "stages", "parts", "cluster")
+_OTHER_FIELDS = [field for field in dataclasses.fields(Config) if field.name not in _TILING_FIELDS]
+ENGINE = AttentionEngine([field.name for field in _OTHER_FIELDS if field.type is not str])
+
+
+class MLASelector(Selector[Problem, Config]):
+    op = "mla"
+    folder = Path(__file__).parent
+
+    def candidates(self, backend: str, problem: Problem, info: DeviceInfo) -> Sequence[Config]:
+        return space.candidates(problem, _variant(backend, problem), info)
+
+    def analytic(self, backend: str, problem: Problem, info: DeviceInfo) -> Config:
+        return self.candidates(backend, problem, info)[0]
+
+    def engine_for(self, backend: str, problem: Problem) -> Engine:
+        return ENGINE
+
+    def features(
+        self, backend: str, problem: Problem, configs: Sequence[Config], info: DeviceInfo
+    ) -> np.ndarray:
+        case, pieces = problem.case, problem.rule.most_pieces
+        sizes = problem.batch, case.heads, case.queries, max(problem.context, 1), problem.page_size
+        formats = {"q_format": case.q, "kv_format": case.cache}
+        work = AttentionWork(*sizes, problem.flops, problem.moved_bytes, formats)
+        small_pages = "gather" if backend == "native" else "pointers"
+        traits = {
+            "pipeline": _variant(backend, problem).pipeline if problem.has_whole_tiles else small_pages,
+            "epilogue": "direct" if pieces == 1 else "merge",
+            "scheduler": "fixed_splits" if pieces else "even_split",
+        }
+        # Only Triton's compiler knows what its kernels take.
+        is_known = backend == "native"
+        tilings = [
+            AttentionTiling(
+                each.rows,
+                each.step,
+                each.warps,
+                each.stages,
+                each.parts,
+                each.cluster,
+                1,
+                space.hopper_shared_bytes(case, each.rows, each.stages) if is_known else 0,
+                traits | vars(each),
+            )
+            for each in configs
+        ]
+        return ENGINE.encode(work, tilings, info)
+
+    def kind_of(self, problem: Problem) -> str:
+        case, pages = problem.case, "whole tiles" if problem.has_whole_tiles else "parts of tiles"
+        return f"mla {case.q} on {case.cache} {case.widths[0]}+{case.widths[1]}, pages of {pages}"
+
+    def shape_of(self, problem: Problem) -> str:
+        case = problem.case
+        return f"{problem.batch},{case.queries},{case.heads},{problem.context},{problem.page_size}"
+
+    def has_fixed_order(self, problem: Problem) -> bool:
+        return problem.rule.most_pieces > 0  # by `batch_invariant` or `num_splits`
+
+
+MLA = MLASelector()
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_config(problem: Problem, variant: Variant, info: DeviceInfo, named: str | None) -> Config:
+    if named is not None:
+        for config in space.candidates(problem, variant, info):
+            if str(config) == named:
+                return config
+    chosen: Config = MLA.choose(variant.backend, problem, info).config
+    if named is not None:
+        warnings.warn(f"config {named!r} cannot run this call; using {chosen}", RuntimeWarning, stacklevel=4)
+    return chosen
+
+
+def _variant(backend: str, problem: Problem) -> Variant:
+    if (variant := find_variant(backend, problem.case)) is None:
+        raise ValueError(explain_miss(backend, problem.case))
+    return variant

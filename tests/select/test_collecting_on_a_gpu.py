@@ -1,0 +1,104 @@
+"""The parts of `collect` that only a GPU uses: on one if it is here, and against stand-ins anywhere."""
+
+import contextlib
+import types
+
+import pytest
+import torch
+
+from moeyard.bench import timing, tune, tune_workloads
+from moeyard.bench.tune_mla_shapes import DecodeShape
+from moeyard.bench.tune_shapes import Shape, standard_shapes
+from moeyard.bench.tune_table import read_table
+from moeyard.matmul import api
+from moeyard.runtime.device import H100
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("16,4096,7168", "12,2048,768,8"),
+        ("16,4096,7168", "12,1536,2048,8", "--gated"),
+        ("8,1,16,4096", "4,2,64,1000", "--op", "mla"),
+        ("8,1,16,4096", "4,2,64,1000", "--op", "mla", "--q-format", "fp8", "--kv-format", "fp8"),
+    ],
+)
+def test_brief_timings_agree_with_careful_ones(arguments, command, folder, device):
+    found = command("tune", "collect", folder / "table", *arguments, "--candidates", 3, "--json")
+    assert (found["candidates"], found["failed"]) == (6, 0)
+    for shape, brief in read_table(folder / "table").times_us.items():
+        assert brief == pytest.approx(tune.careful_times_us(shape, list(brief), device, "native"), rel=0.25)
+
+
+@pytest.mark.parametrize(("call_us", "replays"), [(10, 1 + 15), (200, 1 + 5), (900, 1 + 3)])
+def test_a_long_graph_is_replayed_less(call_us, replays, monkeypatch):
+    gpu = types.SimpleNamespace(now_us=0, replays=0, calls=[], capturing=False)
+
+    class Graph:
+        def capture_begin(self):
+            gpu.capturing = True
+
+        def capture_end(self):
+            gpu.capturing = False
+
+        def replay(self):
+            gpu.now_us += call_us * sum(gpu.calls)
+            gpu.replays += 1
+
+    class Event:
+        def __init__(self, enable_timing):
+            self.synchronize = lambda: None
+
+        def record(self):
+            self.at_us = gpu.now_us
+
+        def elapsed_time(self, later):
+            return (later.at_us - self.at_us) / 1e3
+
+    idle = dict.fromkeys(("device", "stream", "synchronize"), contextlib.nullcontext)
+    for name, stand_in in (idle | {"CUDAGraph": Graph, "Event": Event}).items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    monkeypatch.setattr(tune_workloads, "_capture_stream", str)
+    time = tune_workloads.brief_time_us([lambda: gpu.calls.append(gpu.capturing)], torch.device("cuda", 0))
+    assert (time, gpu.replays, gpu.calls) == (pytest.approx(call_us), replays, [True] * timing.LEAST_CALLS)
+
+
+def test_each_kernel_is_compiled_ahead_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOEYARD_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(tune, "_MOST_COMPILERS", 1)
+    gemm, decode = Shape(8, 4096, 7168), DecodeShape(8, 1, 16, 4096)
+    wanted = {shape: tune.sampled(shape, "native", H100)[:1] for shape in (gemm, decode)}
+    wanted[gemm._replace(n=8192)] = wanted[gemm]
+    told = []
+    tune.compile_ahead(wanted, "native", H100, lambda *progress: told.append(progress))
+    entries = sorted(path.name.split("-")[0] for path in (tmp_path / "cache").rglob("*") if path.is_file())
+    assert (entries, told) == (["gemm", "mla_decode"], [(1, 2), (2, 2)])
+
+
+def test_a_sample_has_the_likeliest_candidates_and_others():
+    shape = Shape(128, 4096, 7168)
+    ranking = [config for config, _ in shape.selector.ranked("native", shape.problem(H100), H100, None)]
+    sample = tune.sampled(shape, "native", H100)
+    assert sample[0] == ranking[0] and sorted(sample, key=ranking.index) == ranking
+    assert set(ranking[:16]) <= set(sample[:32]) != set(ranking[:32])
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_a_gated_product_is_checked_against_the_activation(swapped, monkeypatch):
+    shape = Shape(3, 128, 64, 2, "offsets", capacity=9, output="gated")
+    workload, run = tune_workloads.workload_of(shape, torch.device("cpu"), "native"), api.run
+
+    def native(problem, operands, backend, config):
+        whole = torch.full((1, 9, 128), torch.nan)
+        run(problem._replace(output="plain"), operands._replace(out=whole), "torch", None)
+        gate, up = whole.chunk(2, dim=-1)[:: -1 if swapped else 1]
+        operands.out.copy_(gate * gate.sigmoid() * up)
+
+    monkeypatch.setattr(api, "run", native)
+    assert (workload.error_over_limit("any") > 1) == swapped
+
+
+def test_the_standard_gated_shapes_can_all_be_fused():
+    shapes = list(standard_shapes(H100, gated=True))
+    assert {(shape.problem(H100).output, shape.n % 128) for shape in shapes} == {("gated", 0)}
