@@ -11,7 +11,8 @@ import triton
 from moeyard.mla.native.append import append_source
 from moeyard.mla.native.decode import decode_source, merge_source
 from moeyard.mla.registry import Case, find_variant
-from moeyard.mla.space import Problem, choose_config
+from moeyard.mla.selection import choose_config
+from moeyard.mla.space import Problem
 from moeyard.mla.splits import SplitRule
 from moeyard.runtime.compiler import compile_with_log
 from moeyard.runtime.device import H100

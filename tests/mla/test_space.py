@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from moeyard.mla import registry
 from moeyard.mla.registry import Case, explain_miss, find_variant
-from moeyard.mla.space import Problem, candidates, choose_config
+from moeyard.mla.selection import choose_config
+from moeyard.mla.space import Problem, candidates
 from moeyard.mla.splits import SplitRule
 from moeyard.runtime.device import H100
 

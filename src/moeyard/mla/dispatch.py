@@ -12,7 +12,8 @@ from moeyard.mla.call import DecodeCall
 from moeyard.mla.layouts import Rows
 from moeyard.mla.plan import MLAPlan
 from moeyard.mla.registry import Case, explain_miss, find_variant
-from moeyard.mla.space import Problem, choose_config
+from moeyard.mla.selection import choose_config
+from moeyard.mla.space import Problem
 from moeyard.mla.splits import MOST_SPLITS, TILE, SplitRule
 from moeyard.runtime import dump
 from moeyard.runtime.arithmetic import ceil_div, next_power_of_two

@@ -1,9 +1,7 @@
 """What the host knows of a decode call, the configurations that can run it, and the choice among them."""
 
 import dataclasses
-import functools
 import itertools
-import warnings
 from dataclasses import dataclass
 
 from moeyard.mla.registry import HALF, Case, Variant
@@ -70,19 +68,6 @@ def candidates(problem: Problem, variant: Variant, info: DeviceInfo) -> list[Con
     """Every legal configuration, the default first."""
     listed = _native if variant.backend == "native" else _portable
     return list(dict.fromkeys(listed(problem, variant, info)))
-
-
-@functools.lru_cache(maxsize=4096)
-def choose_config(problem: Problem, variant: Variant, info: DeviceInfo, named: str | None) -> Config:
-    legal = candidates(problem, variant, info)
-    if named is not None:
-        for config in legal:
-            if str(config) == named:
-                return config
-        warnings.warn(
-            f"config {named!r} cannot run this call; using {legal[0]}", RuntimeWarning, stacklevel=4
-        )
-    return legal[0]
 
 
 def hopper_shared_bytes(case: Case, rows: int, stages: int) -> int:
