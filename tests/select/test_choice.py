@@ -111,13 +111,29 @@ def test_a_stale_pin_warns_once(change, reason, folder):
         ("pins.json", b"", "cut short"),
         ("pins.json", STORED.read_bytes(), "not a moeyard pins"),
         ("pins.json", b'{"format": "moeyard-pins", "version": 2}', "version 2"),
-        ("pins.json", b'{"format": "moeyard-pins", "version": 1, "pins": [{}]}', "list of pins"),
+        ("pins.json", b'{"format": "moeyard-pins", "version": 1, "pins": [7]}', "list of pins"),
+        ("pins.json", b'{"format": "moeyard-pins", "version": 1, "pins": [{}]}', "pin 1 has no device"),
+        ("pins.json", b'{\n"format": "moeyard-pins",\n// mine\n}', "line 3"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_file_warns_once(name, contents, reason, folder):
     (folder / name).write_bytes(contents)
     assert_analytic_with_one_warning(reason)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ('"triton"', '"Triton"', "the backend 'Triton'"),
+        ("128,4096", "128, 4096", "the shape '128, 4096"),
+        ("gemm dense", "gemm\xa0dense", "the kind 'gemm\\xa0dense"),
+    ],
+)
+def test_a_mistyped_pin_is_named(old, new, reason, folder):
+    pin(folder)
+    (folder / "pins.json").write_bytes((folder / "pins.json").read_text().replace(old, new).encode())
+    assert_analytic_with_one_warning(f"pin 1 has {reason}")
 
 
 def test_a_model_without_lightgbm_warns_once(folder, monkeypatch):

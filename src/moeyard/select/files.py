@@ -24,8 +24,8 @@ def read_document(path: Path, kind: str) -> dict[str, Any]:
         raise UnusableFileError(path, f"it is larger than {MOST_BYTES >> 20} MiB")
     try:
         document = json.loads(text)
-    except (ValueError, RecursionError):
-        raise UnusableFileError(path, "it is cut short, or is not JSON") from None
+    except (ValueError, RecursionError) as error:
+        raise UnusableFileError(path, f"it is cut short, or is not JSON ({error})") from None
     if not isinstance(document, dict) or document.pop("format", None) != f"moeyard-{kind}":
         raise UnusableFileError(path, f"it is not a moeyard {kind} file")
     if (version := document.pop("version", None)) != _VERSION:

@@ -1,11 +1,22 @@
 """Pins: configurations that were measured to be best for a user's own shapes."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 from moeyard.select.files import UnusableFileError, read_document, write_document
 
 FILE_NAME = "pins.json"
+
+# A key that was mistyped in an editor would match no call, and nothing would say so.
+_FORMS = {
+    "device": r"\S(.*\S)?",
+    "backend": "native|triton",
+    "kind": "[a-z0-9_+,]+( [a-z0-9_+,]+)*",
+    "shape": "[0-9]+(,[0-9]+)*",
+    "kernel_version": ".+",
+    "config": ".+",
+}
 
 
 class PinKey(NamedTuple):
@@ -22,12 +33,13 @@ class Pin(NamedTuple):
 
 def load(path: Path) -> dict[PinKey, Pin]:
     entries = read_document(path, "pins").get("pins")
-    fields = (*PinKey._fields, *Pin._fields)
-    if not isinstance(entries, list) or not all(
-        isinstance(entry, dict) and all(isinstance(entry.get(field), str) for field in fields)
-        for entry in entries
-    ):
-        raise UnusableFileError(path, f"expected a list of pins, each with {', '.join(fields)}")
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise UnusableFileError(path, f"expected a list of pins, each with {', '.join(_FORMS)}")
+    for number, entry in enumerate(entries, 1):
+        for field, form in _FORMS.items():
+            if not isinstance(value := entry.get(field), str) or not re.fullmatch(form, value):
+                found = f"the {field} {value!a}" if field in entry else f"no {field}"
+                raise UnusableFileError(path, f"pin {number} has {found}; write it as `tune search` does")
     return {PinKey(*map(entry.get, PinKey._fields)): Pin(*map(entry.get, Pin._fields)) for entry in entries}
 
 
