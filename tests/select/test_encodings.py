@@ -26,7 +26,6 @@ PUBLISHED = {
     "scheduler": ("tiles", "split_k", "persistent"),
     "output": ("plain", "gated", "scattered"),
     "operand": ("bf16", "fp16", "fp8", "scaled"),
-    "instruction": ("compiler", "wgmma", "mma"),
     "a_format": FORMAT_NAMES,
     "w_format": FORMAT_NAMES,
     "grouping": ("offsets", "counts"),
