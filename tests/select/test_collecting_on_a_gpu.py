@@ -20,6 +20,7 @@ from moeyard.runtime.device import H100
     [
         ("16,4096,7168", "12,2048,768,8"),
         ("16,4096,7168", "12,1536,2048,8", "--gated"),
+        ("40,4096,7168,4", "12,1536,2048,8", "--gathered"),
         ("8,1,16,4096", "4,2,64,1000", "--op", "mla"),
         ("8,1,16,4096", "4,2,64,1000", "--op", "mla", "--q-format", "fp8", "--kv-format", "fp8"),
     ],
@@ -84,12 +85,15 @@ def test_a_sample_has_the_likeliest_candidates_and_others():
     assert set(ranking[:16]) <= set(sample[:32]) != set(ranking[:32])
 
 
+@pytest.mark.parametrize("gathered", [False, True])
 @pytest.mark.parametrize("swapped", [False, True])
-def test_a_gated_product_is_checked_against_the_activation(swapped, monkeypatch):
-    shape = Shape(3, 128, 64, 2, "offsets", capacity=9, output="gated")
+def test_a_gated_product_is_checked_against_the_activation(swapped, gathered, monkeypatch):
+    shape = Shape(3, 128, 64, 2, "offsets", capacity=9, output="gated", gathered=gathered)
     workload, run = tune_workloads.workload_of(shape, torch.device("cpu"), "native"), api.run
 
     def native(problem, operands, backend, config):
+        if problem.gathered:
+            operands = operands._replace(a=operands.a[:, operands.sources])
         whole = torch.full((1, 9, 128), torch.nan)
         run(problem._replace(output="plain"), operands._replace(out=whole), "torch", None)
         gate, up = whole.chunk(2, dim=-1)[:: -1 if swapped else 1]

@@ -28,7 +28,7 @@ PUBLISHED = {
     "operand": ("bf16", "fp16", "fp8", "scaled"),
     "a_format": FORMAT_NAMES,
     "w_format": FORMAT_NAMES,
-    "grouping": ("offsets", "counts"),
+    "grouping": ("offsets", "counts", "gathered"),
 }
 
 

@@ -37,6 +37,7 @@ class Shape(NamedTuple):
     a_format: str = "bf16"
     w_format: str = "mxfp4"
     output: Output = "plain"
+    gathered: bool = False
 
     @property
     def selector(self) -> Selector[Any, Any]:
@@ -59,14 +60,14 @@ class Shape(NamedTuple):
         m = self.capacity or self.needed_rows
         formats = self.a_format, self.w_format, torch.bfloat16, layout_for(info.arch).name, ScaleRange()
         sizes = m, self.n, self.k, self.experts, self.grouping, self.rows
-        return Problem(*sizes, *formats, False, self.output)
+        return Problem(*sizes, *formats, False, self.output, self.gathered)
 
     def backend(self, device: torch.device, named: str | None) -> str:
         return resolve_backend(self.problem(device_info(device)), device, named)
 
     def __str__(self) -> str:
         text = f"{self.a_format} x {self.w_format}, {self.rows} x {self.n} x {self.k}"
-        text += ", gated" * (self.output == "gated")
+        text += ", gathered" * self.gathered + ", gated" * (self.output == "gated")
         if self.grouping != "dense":
             text += f", {self.experts} {'uneven ' * self.uneven}experts by {self.grouping}"
         return text + (f" in {self.capacity} rows" if self.capacity else "")
@@ -93,10 +94,11 @@ def parse_shape(
     w_format: str = "mxfp4",
     capacity: int | None = None,
     gated: bool = False,
+    gathered: bool = False,
 ) -> Shape:
     """`M,N,K` is dense. `M,N,K,E` is grouped by offsets, or by counts if there is a capacity."""
-    _check_formats(a_format, w_format)
-    sizes = parse_sizes(text)
+    _check_formats(a_format, w_format, gathered)
+    sizes, gated = parse_sizes(text), gated or gathered
     if len(sizes) not in (3, 4) or min(sizes) < 1 or sizes[2] % MX_BLOCK:
         raise ValueError(
             f"the shape is {text!r}; expected M,N,K or M,N,K,EXPERTS, "
@@ -113,14 +115,25 @@ def parse_shape(
     if gated and n % (2 * STRIP_ROWS):
         raise ValueError(f"N is {n}; a gated product needs a multiple of {2 * STRIP_ROWS}")
     grouping: Grouping = "dense" if len(sizes) == 3 else "counts" if capacity else "offsets"
-    return Shape(rows, n, k, experts, grouping, capacity or 0, False, a_format, w_format, _output(gated))
+    if gathered and grouping != "offsets":
+        raise ValueError("--gathered needs a shape with experts, and no --capacity")
+    kind = a_format, w_format, _output(gated), gathered
+    return Shape(rows, n, k, experts, grouping, capacity or 0, False, *kind)
 
 
 def standard_shapes(
-    info: DeviceInfo, a_format: str = "bf16", w_format: str = "mxfp4", gated: bool = False
+    info: DeviceInfo,
+    a_format: str = "bf16",
+    w_format: str = "mxfp4",
+    gated: bool = False,
+    gathered: bool = False,
 ) -> Iterator[Shape]:
     """Even and uneven routing, and full and mostly empty buffers. They are tiny for the interpreter."""
-    _check_formats(a_format, w_format)
+    _check_formats(a_format, w_format, gathered)
+    if gathered:
+        shapes = standard_shapes(info, a_format, w_format, gated=True)
+        yield from (shape._replace(gathered=True) for shape in shapes if shape.grouping == "offsets")
+        return
     tiny = ((64, 128), (64, 256))
     dense = (_GATED_FAMILIES if gated else _DENSE_FAMILIES, _DENSE_ROWS) if info.is_gpu else (tiny, (3,))
     grouped = (_GATED_FAMILIES if gated else _EXPERT_FAMILIES, _EXPERT_ROWS) if info.is_gpu else (tiny, (3,))
@@ -140,6 +153,8 @@ def _output(gated: bool) -> Output:
     return "gated" if gated else "plain"
 
 
-def _check_formats(a_format: str, w_format: str) -> None:
+def _check_formats(a_format: str, w_format: str, gathered: bool) -> None:
+    if gathered and a_format != "bf16" and (a_format not in ("fp16", "fp8_row") or w_format != "mxfp4"):
+        raise ValueError("--gathered takes bf16 activations, or fp16 or fp8_row ones with mxfp4 weights")
     check_choice("--a-format", a_format, ACTIVATION_FORMATS)
     check_choice("--w-format", w_format, tuple(FORMATS))

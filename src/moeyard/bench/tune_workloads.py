@@ -19,7 +19,7 @@ from moeyard.runtime.device import DeviceInfo
 from moeyard.runtime.source import KernelSource
 from moeyard.testing import mla_inputs
 from moeyard.testing.accuracy import worst_row_error
-from moeyard.testing.gemm import error_limit, in_format, offsets_of
+from moeyard.testing.gemm import error_limit, in_format, offsets_of, select
 
 AnyShape = Shape | DecodeShape
 Calls = Sequence[Callable[[], object]]
@@ -27,6 +27,7 @@ Timer = Callable[[Calls, torch.device], float]
 
 _BRIEF_US = 4000  # of replays, for one candidate
 _LEAST_REPLAYS = 3
+_ROWS_PER_TOKEN = 4  # of a gathered product
 
 
 class Workload(ABC):
@@ -71,16 +72,24 @@ class GemmWorkload(Workload):
         m, offsets = shape.capacity or shape.needed_rows, offsets_of(shape.counts, device)
         rows = (shape.experts, m) if shape.grouping == "counts" else (m,)
         # Products of unit variance keep the gate off its flat tail, where rounding would decide the error.
+        a = tokens = in_format(
+            torch.randn(*rows, shape.k, device=device) / math.sqrt(shape.k), shape.a_format
+        )
+        if shape.gathered:
+            sources = torch.randint(ceil_div(shape.needed_rows, _ROWS_PER_TOKEN), (m,), device=device)
+            a = select(tokens, sources)
         prepare = functools.partial(
             api.prepare,
-            in_format(torch.randn(*rows, shape.k, device=device) / math.sqrt(shape.k), shape.a_format),
-            self.copies[0],
+            w=self.copies[0],
             grouping=shape.grouping,
             row_index={"offsets": offsets, "counts": offsets.diff()}.get(shape.grouping),
             expected_rows=shape.rows,
         )
-        self.problem, self.operands, self.out = prepare(output=shape.output)
-        exact_problem, exact_operands, self.expected = prepare(out_dtype=torch.float32)
+        self.problem, self.operands, self.out = prepare(a, output=shape.output)
+        if shape.gathered:
+            self.problem = self.problem._replace(gathered=True)
+            self.operands = prepare(tokens)[1]._replace(out=self.operands.out, sources=sources.int())
+        exact_problem, exact_operands, self.expected = prepare(a, out_dtype=torch.float32)
         self.expected.fill_(math.nan)  # which stays in the rows that no kernel may write
         api.run(exact_problem, exact_operands, "torch", None)
         if shape.output == "gated":

@@ -32,6 +32,9 @@ CapacityOption = Annotated[
 GatedOption = Annotated[
     bool | None, typer.Option("--gated", help="GEMM: the MoE layer's first product, with its activation.")
 ]
+GatheredOption = Annotated[
+    bool | None, typer.Option("--gathered", help="GEMM: gated, and reading unsorted tokens.")
+]
 QFormatOption = Annotated[
     str | None, typer.Option("--q-format", help="MLA: bf16 (the default), fp16 or fp8.")
 ]
@@ -59,6 +62,7 @@ def gemm(
     w_format: WFormatOption = None,
     capacity: CapacityOption = None,
     gated: GatedOption = None,
+    gathered: GatheredOption = None,
     batch_invariant: _InvariantOption = False,
     model_file: ModelOption = None,
     top: _TopOption = 10,
@@ -68,7 +72,7 @@ def gemm(
     json: JsonOption = False,
 ) -> None:
     """List a GEMM's candidates and the choice among them. Nothing is run."""
-    options = given(a_format=a_format, w_format=w_format, capacity=capacity, gated=gated)
+    options = given(a_format=a_format, w_format=w_format, capacity=capacity, gated=gated, gathered=gathered)
     parsed = tune_shapes.parse_shape(shape, **options)
     info, backend = _target(parsed, h100, device, backend)
     problem = parsed.problem(info)._replace(batch_invariant=batch_invariant)

@@ -17,6 +17,7 @@ from moeyard.cli.explain import (
     AFormatOption,
     CapacityOption,
     GatedOption,
+    GatheredOption,
     KVFormatOption,
     ModelOption,
     PageSizeOption,
@@ -59,6 +60,7 @@ def collect(
     w_format: WFormatOption = None,
     capacity: CapacityOption = None,
     gated: GatedOption = None,
+    gathered: GatheredOption = None,
     q_format: QFormatOption = None,
     kv_format: KVFormatOption = None,
     page_size: PageSizeOption = None,
@@ -73,7 +75,9 @@ def collect(
     """Check and time each candidate. Run it again to resume. Exits with 1 if a candidate failed."""
     target = resolve_device(device)
     options = {
-        "gemm": given(a_format=a_format, w_format=w_format, capacity=capacity, gated=gated),
+        "gemm": given(
+            a_format=a_format, w_format=w_format, capacity=capacity, gated=gated, gathered=gathered
+        ),
         "mla": given(q_format=q_format, kv_format=kv_format, page_size=page_size, widths=widths),
     }
     parsed = _shapes(op, shapes, options, device_info(target))
@@ -150,6 +154,7 @@ def search(
     w_format: WFormatOption = None,
     capacity: CapacityOption = None,
     gated: GatedOption = None,
+    gathered: GatheredOption = None,
     q_format: QFormatOption = None,
     kv_format: KVFormatOption = None,
     page_size: PageSizeOption = None,
@@ -165,7 +170,9 @@ def search(
     target, path = resolve_device(device), (output or settings.tuning_dir()) / pins.FILE_NAME
     info = device_info(target)
     options = {
-        "gemm": given(a_format=a_format, w_format=w_format, capacity=capacity, gated=gated),
+        "gemm": given(
+            a_format=a_format, w_format=w_format, capacity=capacity, gated=gated, gathered=gathered
+        ),
         "mla": given(q_format=q_format, kv_format=kv_format, page_size=page_size, widths=widths),
     }
     parsed = _shapes(op, shapes, options, info)

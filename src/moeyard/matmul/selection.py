@@ -56,7 +56,8 @@ class GemmSelector(Selector[Problem, Config]):
             a_row_bytes=row_bytes(problem.a_format, problem.k),
             w_row_bytes=row_bytes(problem.w_format, problem.k),
             out_item_bytes=problem.out_dtype.itemsize,
-            traits={name: getattr(problem, name) for name in ("a_format", "w_format", "grouping", "output")},
+            traits={name: getattr(problem, name) for name in ("a_format", "w_format", "output")}
+            | {"grouping": _grouping(problem)},
         )
         # A tiling does not depend on the sizes, so all shapes share the remembered ones.
         sizeless = problem._replace(m=0, n=0, k=0, expected_rows=0)
@@ -65,7 +66,7 @@ class GemmSelector(Selector[Problem, Config]):
 
     def kind_of(self, problem: Problem) -> str:
         out = str(problem.out_dtype).removeprefix("torch.")
-        return f"gemm {problem.grouping} {problem.a_format} x {problem.w_format} to {problem.output} {out}"
+        return f"gemm {_grouping(problem)} {problem.a_format} x {problem.w_format} to {problem.output} {out}"
 
     def shape_of(self, problem: Problem) -> str:
         # Without the capacity, which changes from call to call while the expected rows stay.
@@ -77,6 +78,10 @@ class GemmSelector(Selector[Problem, Config]):
 
 GEMM = GemmSelector()
 choose = GEMM.choose
+
+
+def _grouping(problem: Problem) -> str:
+    return "gathered" if problem.gathered else problem.grouping
 
 
 def space_of(backend: str) -> ModuleType:

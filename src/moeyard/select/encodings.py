@@ -80,7 +80,7 @@ GEMM_VOCABULARIES = (
     Vocabulary("a_format", _FORMATS),
     Vocabulary("w_format", _FORMATS),
 )
-GROUPING = Vocabulary("grouping", {"offsets": _anywhere, "counts": _anywhere})
+GROUPING = Vocabulary("grouping", {"offsets": _anywhere, "counts": _anywhere, "gathered": _hopper})
 
 MLA_VOCABULARIES = (
     Vocabulary("pipeline", {"pointers": _anywhere, "tma": _hopper, "gather": _hopper, "tdm": _with_tdm}),

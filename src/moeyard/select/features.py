@@ -194,7 +194,7 @@ class VectorWidthEngine(DenseEngine):
 
 class GroupedEngine(DenseEngine):
     name = "grouped"
-    version = 1
+    version = 2
     vocabularies = (*DenseEngine.vocabularies, GROUPING)
 
     def numbers(self, work: Work, tiling: Tiling, info: DeviceInfo) -> dict[str, Number]:
