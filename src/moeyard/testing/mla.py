@@ -101,7 +101,7 @@ def _append_checks(device: torch.device, backend: str) -> Iterator[Check]:
         )
         try:
             for cache, name in zip(caches, (backend, "torch"), strict=True):
-                mla_append(cache.view(dtype), *rows, slots, kv_scale=scale, backend=name)
+                mla_append(cache.view(dtype), rows[0], rows[1], slots, kv_scale=scale, backend=name)
         except BackendError:
             continue
         yield Check(

@@ -91,7 +91,12 @@ class Inputs:
         return unpack_rope_split2(pack_rope_split2(rows, latent_dim=latent_dim), latent_dim=latent_dim)
 
     def run(self, **changes: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        arguments = {"q": self.q, "kv": self.kv, "block_table": self.block_table, "seq_lens": self.seq_lens}
+        arguments: dict[str, Any] = {
+            "q": self.q,
+            "kv": self.kv,
+            "block_table": self.block_table,
+            "seq_lens": self.seq_lens,
+        }
         return mla_decode(**arguments | {"softmax_scale": self.softmax_scale} | self.options | changes)
 
     def expected(self, request: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -75,8 +75,9 @@ extern "C" __global__ void __launch_bounds__(kLight ? kThreads + kGroupThreads :
     set_registers<kLoaderRegisters>();
     Loader loader;
     loader.start(p);
-    for (Stage stage; !loader.is_done(); stage.advance()) loader.fill(p, stage);
+    Stage stage;
+    for (; !loader.is_done(); stage.advance()) loader.fill(p, stage);
+    wait_for_cluster(stage);
   }
   asm volatile("cp.async.wait_all;" ::: "memory");  // a thread must outlive its copies
-  if constexpr (kCluster > 1) cluster_sync();       // a block stays while others may still signal it
 }

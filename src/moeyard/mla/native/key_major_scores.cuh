@@ -61,7 +61,7 @@ DEVICE u64 query_descriptor() { return matrix_descriptor(shared_address(workspac
 // is on the tensor cores. `before(step)` may wait for the products so far, and change them.
 template <int kSteps, class Before>
 DEVICE void multiply_widened(float (&products)[kLogits], const Stage& stage, Before before) {
-  constexpr int kBatch = kRows == 64 && (kScaled || kGather) ? 1 : 2;  // for want of registers
+  constexpr int kBatch = kRows == 64 ? 1 : 2;  // for want of registers
   const u64 queries = query_descriptor();
   u32 bytes[kSteps][4], keys[2][2 * kBatch][4];
 #pragma unroll

@@ -20,8 +20,12 @@ DEVICE void gather_part(const Params& p, u32 chunks, const u8* own_row, u32 pres
     const u8* source = reinterpret_cast<const u8*>(__shfl_sync(kAllLanes, u64(own_row), row)) + 16 * unit;
 #pragma unroll
     for (int offset = 0; offset < kBytes; offset += 256) {
-      copy_16_bytes(chunks + swizzled(row, unit % 8) + offset / 128 * kChunkBytes, source + offset,
-                    present_rows >> row & 1, p.cache_policy);
+      const u32 destination = chunks + swizzled(row, unit % 8) + offset / 128 * kChunkBytes;
+      if constexpr (kKeyMajor) {
+        copy_16_bytes(destination, source + offset, present_rows >> row & 1, p.cache_policy);
+      } else {  // no registers are left for a policy
+        copy_16_bytes(destination, source + offset, present_rows >> row & 1);
+      }
     }
   }
 }
@@ -116,6 +120,12 @@ DEVICE void prefetch_tile(const Params& p, const Place& place) {
   }
 }
 
+// Other blocks still signal the barriers of the last stages, and this block must outlive that.
+DEVICE void wait_for_cluster(Stage next) {
+#pragma unroll 1
+  for (int i = 0; kCluster > 1 && i < kStages; ++i, next.advance()) next.wait_until_free();
+}
+
 // It looks one stage ahead, so that the block table is read while a copy is under way.
 struct Loader {
   Place next;
@@ -149,7 +159,7 @@ struct Loader {
     if (tiles_left == 0) {
       Share& share = pipeline().scan.share;
       if (thread_in_group() == 0) {
-        announce_segment(opened, share.units ? take_segment(p, share, blockIdx.x == 0) : Segment{});
+        announce_segment(opened, take_segment(p, share, blockIdx.x == 0));
       }
       __syncwarp();
       tiles_left = wait_for_segment(opened++).tiles;

@@ -280,7 +280,7 @@ DEVICE void sum_values(const Params& p) {
   for (Stage stage;; stage.advance()) {
     if (left == 0) {
       left = wait_for_segment(opened++).tiles;
-      if (left == 0) return;
+      if (left == 0) return wait_for_cluster(stage);
 #pragma unroll
       for (float& sum : sums) sum = 0;
       stage.wait_until_scored();  // a segment's first stage held its queries

@@ -33,7 +33,7 @@ constexpr int kRequestCost = !kEvenSplit ? 0 : kRows > 32 ? 2 : kRows > 16 ? 1 :
 // A run of units that starts at unit `unit` of request `request`.
 struct Share {
   int request, unit, units;
-  int lead;  // empty units that each request starts with, which stand for its cost
+  int lead;  // empty units ahead of each further request, which stand for its cost
 };
 
 struct Scan {
@@ -88,7 +88,7 @@ DEVICE bool find_share(const Params& p, int own, Scan& scan) {
       if (unit < units) break;
       unit -= units;
     }
-    scan.share = {request, unit, cut(part + 1) - cut(part), lead};
+    scan.share = {request, max(unit - lead, 0), cut(part + 1) - cut(part) - max(lead - unit, 0), lead};
   }
   __syncthreads();  // the one thread that holds the cut has written it
   return true;
@@ -151,24 +151,23 @@ struct alignas(16) Segment {
 
 // Takes the next segment off the front of `share`. If `announce`, tells the merge kernel where it goes.
 DEVICE Segment take_segment(const Params& p, Share& share, bool announce) {
-  const Context context(p, share.request);
-  const int lead = kRequestCost > 0 ? share.lead : 0, skipped = max(lead - share.unit, 0);
-  if (share.units <= skipped) return {};
-  const int unit = share.unit + skipped - lead, left = share.units - skipped;
-  const int units = !kEvenSplit ? 1 : min(left, context.units - unit);
+  if (share.units <= 0) return {};
+  const int request = share.request, unit = share.unit;
+  const Context context(p, request);
+  const int units = !kEvenSplit ? 1 : min(share.units, context.units - unit);
   const bool opens = unit == 0, closes = unit + units == context.units;
-  const int piece = !kEvenSplit ? share.request * p.most_pieces + unit : blockIdx.y;
-  if (announce && opens) p.pieces[share.request].x = piece;
-  if (announce && closes) p.pieces[share.request].y = piece;
+  share.request += closes;
+  share.unit = closes ? 0 : unit + units;
+  share.units -= units + (kRequestCost > 0 ? share.lead : 0);
+  const int piece = !kEvenSplit ? request * p.most_pieces + unit : blockIdx.y;
+  if (announce && opens) p.pieces[request].x = piece;
+  if (announce && closes) p.pieces[request].y = piece;
 
   // Under the even split a block may close one request and open another, so it has two slots.
   const int slot = opens && closes ? -1 : piece + (opens && kEvenSplit ? p.parts : 0);
   const int first_tile = unit * context.span;
   const int tiles = min(units * context.span, context.tiles - first_tile);
-  const Range queries = queries_of(p, share.request);
-  const Segment segment{
-      tiles,         first_tile, context.length, share.request, context.table_start, queries.start,
-      queries.count, slot};
-  share = {share.request + closes, closes ? 0 : lead + unit + units, left - units, lead};
-  return segment;
+  const Range queries = queries_of(p, request);
+  return {tiles,         first_tile, context.length, request, context.table_start, queries.start,
+          queries.count, slot};
 }
