@@ -16,6 +16,7 @@ from moeyard.matmul.api import Activations, gemm, grouped_gemm, prepare, resolve
 from moeyard.matmul.layouts import Storage
 from moeyard.matmul.weight import PackedWeight, pack_weight
 from moeyard.quant.api import quantize
+from moeyard.runtime import overlap, settings
 from moeyard.testing.gemm import error_limit, in_format, offsets_of, product_error, select
 
 _CHECKED_ROWS = 32
@@ -25,11 +26,14 @@ _PEER_LIMIT = 0.1  # a peer further off than this has not been given the same pr
 def measure(device: torch.device, backend: str | None, quick: bool) -> Iterator[Measurement]:
     torch.manual_seed(0)
     for case in cases(device, quick):
-        yield measure_case(case, device, backend)
+        yield measure_case(case, device, backend, with_variants=case.is_standard and not quick)
     _weights.cache_clear()
 
 
-def measure_case(case: Case, device: torch.device, backend: str | None) -> Measurement:
+def measure_case(
+    case: Case, device: torch.device, backend: str | None, with_variants: bool = False
+) -> Measurement:
+    """`with_variants` also times a native call without overlap, and on Triton."""
     w, copies = _weights(case.experts, case.n, case.k, case.w_format, device)
     a = in_format(torch.randn(case.capacity or sum(case.rows), case.k, device=device), case.a_format)
     out = torch.empty(a.shape[0], case.n, dtype=torch.bfloat16, device=device)
@@ -43,7 +47,12 @@ def measure_case(case: Case, device: torch.device, backend: str | None) -> Measu
         grouping = {"grouping": "offsets", "row_index": offsets, "expected_rows": expected_rows}
     problem, _, _ = prepare(a, copies[0], out=out, **grouping)
 
-    ours = time_us([functools.partial(op, a, each, out=out, backend=backend) for each in copies], device)
+    backend = resolve_backend(problem, device, backend)
+
+    def own_us(backend: str) -> float:
+        return time_us([functools.partial(op, a, each, out=out, backend=backend) for each in copies], device)
+
+    ours = own_us(backend)
     error = _sampled_error(case, out, a, w)
     peers_us = {}
     for name, calls in _peers(case, a, w, offsets):
@@ -52,11 +61,20 @@ def measure_case(case: Case, device: torch.device, backend: str | None) -> Measu
             raise RuntimeError(
                 f"{name} is off by {peer_error:.2g} on {case.shape}, so its time would mean nothing"
             )
-    floor = floor_us(problem.moved_bytes, problem.flops, 8 if case.a_format == "fp8_row" else 16)
-    limit = error_limit(case.a_format, case.k, out.dtype)
-    return Measurement(
-        case.group, case.shape, resolve_backend(problem, device, backend), ours, floor, error, limit, peers_us
+    if with_variants and backend == "native":
+        with overlap.allowed(False):
+            peers_us["no overlap"] = own_us(backend)
+        if "triton" not in settings.disabled_backends():
+            out.fill_(torch.nan)
+            peers_us["Triton"] = own_us("triton")
+            error = max(error, _sampled_error(case, out, a, w))
+    floor = floor_us(
+        problem.moved_bytes,
+        problem.flops,
+        8 if case.a_format == "fp8_row" and case.w_format in ("mxfp4", "fp8_row") else 16,
     )
+    limit = error_limit(case.a_format, case.k, out.dtype)
+    return Measurement(case.group, case.shape, backend, ours, floor, error, limit, peers_us)
 
 
 @functools.lru_cache(maxsize=2)

@@ -27,6 +27,7 @@ class Case(NamedTuple):
     w_format: str = "mxfp4"
     peer: str | None = "Humming"
     capacity: int | None = None
+    is_standard: bool = False
 
     @property
     def experts(self) -> int:
@@ -55,9 +56,9 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
 
 def standard_cases(format: str) -> Iterator[Case]:
     for (n, k), m in itertools.product(DEEPSEEK, DENSE_ROWS):
-        yield Case(f"dense {format} x mxfp4", (m,), n, k, format)
+        yield Case(f"dense {format} x mxfp4", (m,), n, k, format, is_standard=True)
     for (n, k), m in itertools.product(DEEPSEEK, EXPERT_ROWS):
-        yield Case(f"grouped {format} x mxfp4", (m,) * EXPERTS, n, k, format)
+        yield Case(f"grouped {format} x mxfp4", (m,) * EXPERTS, n, k, format, is_standard=True)
 
 
 def mx_by_mx_cases() -> Iterator[Case]:
