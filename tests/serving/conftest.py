@@ -146,6 +146,7 @@ def launches(monkeypatch):
     ):
         monkeypatch.setattr(owner, name, stand_in)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
     monkeypatch.setenv("MOEYARD_BACKEND", "native")
     forget_the_device()
     yield seen

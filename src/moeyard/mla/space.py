@@ -3,9 +3,10 @@
 import dataclasses
 import itertools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from moeyard.mla.registry import HALF, Case, Variant
-from moeyard.mla.splits import TILE, SplitRule
+from moeyard.mla.splits import TILE, SplitRule, aligned_parts
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.device import DeviceInfo
 
@@ -87,80 +88,106 @@ def hopper_shared_bytes(case: Case, rows: int, stages: int) -> int:
     return stages * (stage + 1088) + rows * row + 1024 & ~15
 
 
-def _part_counts(problem: Problem, most: int) -> list[int]:
-    """First a count that cuts equal requests at their ends, if that leaves few SMs idle."""
-    most = max(most, 1)
-    batch = problem.batch
-    aligned = most // batch * batch if batch <= most else ceil_div(batch, ceil_div(batch, most))
-    first = aligned if aligned >= 0.96 * most else most
-    return [first, most, *(max(first * eighths // 8, 1) for eighths in (6, 4, 2))]
+def _part_counts(most: int) -> list[int]:
+    return [max(most * eighths // 8, 1) for eighths in (8, 6, 4, 2)]
 
 
 def _native(problem: Problem, variant: Variant, info: DeviceInfo) -> list[Config]:
-    configs = []
+    configs, is_short = [], problem.tiles < 8 * info.sm_count
     for rows in _row_counts(problem, info):
         row_tiles, query_major = ceil_div(problem.rows, rows), is_query_major(problem.case, rows)
         clusters = [1]
         if problem.has_whole_tiles and row_tiles % 2 == 0:
-            is_short = problem.tiles < 8 * info.sm_count
-            clusters = [1, 2] if query_major and (row_tiles > 2 or is_short) else [2, 1]
-        counts = _part_counts(problem, info.sm_count // row_tiles)
+            clusters = [1, 2] if is_short or (query_major and row_tiles > 2) else [2, 1]
+        counts = _part_counts(info.sm_count // row_tiles)
         if query_major:
             # A part should read several times what its piece writes.
             counts.insert(0, max(min(counts[0], problem.tiles * 16 // min(max(problem.rows, 16), rows)), 1))
-        prefetches = [2, 0] if _leaves_room(problem.case, rows) else [0, 2]
-        depths = _depths(problem, rows, info)
-        for stages, cluster, prefetch, parts in itertools.product(depths, clusters, prefetches, counts):
-            configs.append(Config(variant.name, rows, parts, stages, cluster, prefetch))
+        for (stages, in_flight), cluster, prefetch, parts in itertools.product(
+            _depths(problem, rows, info), clusters, _prefetches(problem, rows), counts
+        ):
+            configs.append(Config(variant.name, rows, parts, stages, cluster, prefetch, in_flight))
     return configs
 
 
-def _leaves_room(case: Case, rows: int) -> bool:
-    """Whether a block can start beside the kernel ahead of it, which is when a prefetch pays."""
-    return rows <= 32 if case.cache in HALF else rows == 16 and case.q == case.cache
+def _prefetches(problem: Problem, rows: int) -> list[int]:
+    """A prefetch pays most for blocks so light that they start beside the kernel ahead of them."""
+    if problem.case.cache in HALF:
+        return [3, 1, 0] if rows <= 32 else [1, 0]
+    return [2, 1, 0] if rows == 16 else [0, 1]
 
 
-def _depths(problem: Problem, rows: int, info: DeviceInfo) -> list[int]:
+def _depths(problem: Problem, rows: int, info: DeviceInfo) -> list[tuple[int, int]]:
+    """Pairs of stages and tiles in flight."""
     case = problem.case
     fitting = [
         n for n in range(2, _MOST_STAGES + 1) if hopper_shared_bytes(case, rows, n) <= info.shared_memory
     ]
-    depths = fitting[1:] or fitting
-    # For the lightest kernels three stages keep memory busy, and more measured slower.
-    is_light = rows <= 32 and case.widths[0] == 512 and case.q == case.cache and problem.has_whole_tiles
-    return depths if is_light else depths[::-1]
+    depths = [(stages, 0) for stages in fitting[1:] or fitting]
+    if problem.rows > rows or case.widths[0] < 512:
+        return depths[::-1]
+    # About 72 KiB saturate memory, and more measured slower. The query-major loader must not wait that long.
+    held_back = (fitting[-1], 1 if case.cache in HALF and rows < 64 else 2)
+    return [held_back, *depths] if case.cache in HALF else [*depths, held_back]
 
 
 def _row_counts(problem: Problem, info: DeviceInfo) -> list[int]:
     """First the fewest rows that give the fewest row tiles, among those that leave a part enough to read."""
     case = problem.case
     if case.cache in HALF:
-        counts = [16, 32, 64]
+        few, many = [16, 32] if problem.rows > 16 else [16], [64]
         if problem.rule.most_pieces:  # the two kernels order their sums differently
-            counts = counts[:2] if case.heads <= 32 else counts[2:]
-    else:
-        counts = [16, 32, 48, 64]
+            return few[::-1] if case.heads <= 32 else many
+        return few[::-1] + many if problem.rows <= 32 else many + few[::-1]
 
     def cost(rows: int) -> tuple[bool, int, int]:
         row_tiles = ceil_div(problem.rows, rows)
         return rows > 16 and 8 * problem.tiles * row_tiles < (rows - 8) * info.sm_count, row_tiles, rows
 
-    return sorted(counts, key=cost)
+    return sorted((16, 32, 48, 64), key=cost)
 
 
 def _portable(problem: Problem, variant: Variant, info: DeviceInfo) -> list[Config]:
-    cache = problem.case.cache
-    # Off Hopper, the larger tiles spill, and on NVIDIA's other GPUs so do four warps.
-    warps = 8 if info.is_nvidia and info.arch != "sm_90" else 4
-    roomy = info.shared_memory >= 200 * 1024 and cache != "fp8_656" and warps == 4
-    is_tall = roomy and (not info.is_amd or variant.pipeline == "tdm")
     # The tile orders the sums, so with fixed splits it must not follow other requests' query counts.
     wanted = problem.case.heads if problem.rule.most_pieces else problem.rows
-    step, stages = (64, 3) if roomy else (32, 2 if info.shared_memory >= 96 * 1024 else 1)
-    # Where two blocks fit on an SM, each hides the other's waits.
-    blocks = info.sm_count * (1 if roomy and cache in HALF else 2)
+    tiles = _hopper_tiles(problem.case) or _plain_tiles(problem.case, variant, info)
     return [
-        Config(variant.name, rows, parts, stages, step=step, warps=warps)
-        for rows in ((32, 16) if is_tall and wanted > 16 else (16,))
-        for parts in _part_counts(problem, blocks // ceil_div(problem.rows, rows))
+        Config(
+            variant.name,
+            tile.rows,
+            aligned_parts(problem.batch, parts),
+            tile.stages,
+            step=tile.step,
+            warps=tile.warps,
+        )
+        for tile in tiles
+        if tile.rows < max(2 * wanted, 32)
+        for parts in _part_counts(info.sm_count * tile.blocks // ceil_div(problem.rows, tile.rows))
     ]
+
+
+class _Tile(NamedTuple):
+    rows: int
+    step: int
+    warps: int
+    stages: int
+    blocks: int  # on one SM. Where two fit, each hides the other's waits
+
+
+def _hopper_tiles(case: Case) -> list[_Tile]:
+    """Measured, for operands that need no conversion."""
+    if case.arch != "sm_90" or case.q != case.cache or case.widths[1] > 64:
+        return []
+    if case.cache in HALF:
+        return [_Tile(64, 64, 8, 2, 1), _Tile(32, 64, 4, 2, 1), _Tile(16, 32, 4, 2, 2)]
+    return [_Tile(32, 128, 8, 3, 1), _Tile(16, 64, 4, 2, 2)]
+
+
+def _plain_tiles(case: Case, variant: Variant, info: DeviceInfo) -> list[_Tile]:
+    # Off Hopper, the larger tiles spill, and on NVIDIA's other GPUs so do four warps.
+    warps = 8 if info.is_nvidia and info.arch != "sm_90" else 4
+    roomy = info.shared_memory >= 200 * 1024 and case.cache != "fp8_656" and warps == 4
+    is_tall = roomy and (not info.is_amd or variant.pipeline == "tdm")
+    step, stages = (64, 3) if roomy else (32, 2 if info.shared_memory >= 96 * 1024 else 1)
+    blocks = 1 if roomy and case.cache in HALF else 2
+    return [_Tile(rows, step, warps, stages, blocks) for rows in ((32, 16) if is_tall else (16,))]

@@ -14,6 +14,12 @@ MOST_SPLITS = 256
 _INVARIANT_LEAST_SPAN = 8
 
 
+def aligned_parts(batch: int, most: int) -> int:
+    """A count of parts that cuts equal requests at their ends, if that leaves few idle; else `most`."""
+    aligned = most // batch * batch if batch <= most else ceil_div(batch, ceil_div(batch, most))
+    return aligned if aligned >= 0.96 * most else most
+
+
 @dataclass(frozen=True)
 class SplitRule:
     most_pieces: int = 0  # of one request; 0 is the even split

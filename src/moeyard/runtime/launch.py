@@ -74,8 +74,10 @@ class Kernel:
             config = _launch_config(
                 grid, threads, shared_bytes, cluster, overlap and overlap_is_allowed.get(), stream
             )
-            address = ctypes.addressof(arguments)
-            checked(in_context(device, cu.cuLaunchKernelEx, config, self._function, address, 0))
+            call = config, self._function, ctypes.addressof(arguments), 0
+            # Switching contexts costs as much as the launch. Where none is current yet, the first try fails.
+            if torch._C._cuda_getDevice() != index or cu.cuLaunchKernelEx(*call)[0]:
+                checked(in_context(device, cu.cuLaunchKernelEx, *call))
 
         return launch
 

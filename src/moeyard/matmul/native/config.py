@@ -30,6 +30,11 @@ class NativeConfig(Config):
         return "native"
 
     @property
+    def is_short(self) -> bool:
+        """Whether the tile has so few tokens that memory bounds it."""
+        return self.tokens <= 48
+
+    @property
     def tile_strips(self) -> int:
         return self.row_groups * self.strips
 

@@ -23,11 +23,9 @@ from moeyard.runtime.tensor_map import tensor_map
 _SOURCE = Path(__file__).with_name("gemm.cuh")
 _DTYPE_CODES = {dtype: TYPE_CODES[name] for dtype, name in (HALF_FORMATS | {torch.float32: "fp32"}).items()}
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
-# Asked of L2 while the previous kernel ends. It pays only for tiles that are bound by memory: ahead of
-# a taller one, it delays the first panels.
-_PREFETCH_BYTES = 16 << 20
-_TALLEST_PREFETCHING_TILE = 32
-_PREFETCH_POLICY = _EVICT_NORMAL
+# Asked of L2 while the previous kernel ends. More than this delays the first panels, which costs most
+# for tiles that are not bound by memory.
+_SHORT_TILE_PREFETCH_BYTES, _TALL_TILE_PREFETCH_BYTES = 10 << 20, 4 << 20
 
 
 class _Plan(NamedTuple):
@@ -120,26 +118,29 @@ def _plan(problem: Problem, config: NativeConfig, staged: bool, paired: bool, de
     kernel = load_kernel(kernel_source(problem, config, staged=staged, paired=paired), device)
     registers = shape.registers(problem, config)
     assert registers is not None
+    info = device_info(device)
     block: dict[str, Any] = {
         "threads": 128 * config.consumers + 32 * registers.producer_warps,
-        "shared_bytes": shape.shared_bytes(problem, config),
+        # Enough to keep a further block off the SM, which would double its work while another idles.
+        "shared_bytes": max(
+            shape.shared_bytes(problem, config), info.shared_memory // (config.blocks + 1) + 1024
+        ),
         "cluster": (config.cluster,),
     }
-    sms = device_info(device).sm_count
     clusters = shape.most_token_tiles(problem, config) * shape.row_tiles(problem, config)
     if config.slices == 1:  # persistent
         clusters = min(
-            clusters, kernel.resident_clusters(**block) if config.cluster > 1 else sms * config.blocks
+            clusters,
+            kernel.resident_clusters(**block) if config.cluster > 1 else info.sm_count * config.blocks,
         )
 
     strips = ceil_div(problem.n, STRIP_ROWS)
     running_strips = min(strips, clusters * config.tile_strips * config.multicast)
     prefetch_step = running_strips * config.slices * panel_bytes(format_named(problem.w_format))
-    prefetch_bytes = _PREFETCH_BYTES if config.tokens <= _TALLEST_PREFETCHING_TILE else 0
+    prefetch_bytes = _SHORT_TILE_PREFETCH_BYTES if config.is_short else _TALL_TILE_PREFETCH_BYTES
     read_once = problem.expected_rows <= config.tokens
     params = {
         "weight_policy": _EVICT_FIRST if read_once else _EVICT_NORMAL,
-        "prefetch_policy": _PREFETCH_POLICY,
         "m": problem.m,
         "n": problem.n // 2 if problem.output == "gated" else problem.n,
         "experts": problem.experts,

@@ -11,7 +11,7 @@ DEVICE void prefetch_weights(const Params& p, const Slice& slice, int lane) {
   for (int i = lane; i < panels * kTileStrips; i += 32) {
     const i64 panel =
         weight_strip(p, tile, i % kTileStrips) * p.weight_panels + slice.begin + i / kTileStrips;
-    bulk_prefetch_l2(p.weights + panel * kPanelBytes, kPanelBytes, p.prefetch_policy);
+    bulk_prefetch_l2(p.weights + panel * kPanelBytes, kPanelBytes);
   }
 }
 

@@ -27,7 +27,6 @@ struct Params {
   i64 token_scale_group_stride;
   i64 token_scale_row_stride;
   u64 weight_policy;
-  u64 prefetch_policy;
   float gate_alpha;
   float gate_limit;
   float up_offset;

@@ -4,10 +4,12 @@ import dataclasses
 import functools
 import itertools
 
-from moeyard.matmul.layouts import HOPPER
+from moeyard.formats.numbers import format_named
+from moeyard.matmul.layouts import HOPPER, panel_bytes
 from moeyard.matmul.native import config as shape
 from moeyard.matmul.native.config import NativeConfig
 from moeyard.matmul.native.cost import estimated_us
+from moeyard.matmul.native.route import route_for
 from moeyard.matmul.space import Problem
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.device import DeviceInfo
@@ -16,6 +18,7 @@ _TOKENS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
 _WARPGROUPS = ((1, 1, 2), (1, 1, 3), (1, 1, 4), (2, 1, 1), (2, 1, 2), (3, 1, 1), (4, 1, 1), (2, 2, 1))
 _CLUSTERS = ((1, 1), (1, 2), (2, 1), (2, 2), (4, 1), (8, 1))
 _LEAST_STAGES, _MOST_STAGES = 3, 16
+_WEIGHT_BYTES_IN_FLIGHT = 68 << 10  # for each SM
 _RESERVED_SHARED_BYTES = 1024  # the system takes this much for each block
 
 
@@ -48,13 +51,29 @@ def _fitting(problem: Problem, heights: tuple[int, ...], info: DeviceInfo) -> li
         if _is_sensible(problem, config) and shape.registers(problem, config):
             room = (info.shared_memory + _RESERVED_SHARED_BYTES) // blocks - _RESERVED_SHARED_BYTES
             room -= shape.shared_bytes(problem, config)
-            stages = min(_MOST_STAGES, room // (config.k_groups * shape.stage_bytes(problem, config)))
+            stages = min(
+                _useful_stages(problem, config),
+                room // (config.k_groups * shape.stage_bytes(problem, config)),
+            )
             if stages >= _LEAST_STAGES:
                 found.append(dataclasses.replace(config, stages=stages))
     return found
 
 
+def _useful_stages(problem: Problem, config: NativeConfig) -> int:
+    """Past what saturates memory, a deeper ring is slower: SMs then get unequal shares, and some end late."""
+    if not config.is_short or config.blocks > 1:
+        return _MOST_STAGES
+    panels = config.k_groups * config.tile_strips
+    stages = ceil_div(_WEIGHT_BYTES_IN_FLIGHT, panels * panel_bytes(format_named(problem.w_format)))
+    # The 16-bit loop releases a stage only once it has begun the next.
+    held = config.k_groups == 1 and route_for(problem).operand != "fp8_row"
+    return max(stages + held + (config.tokens > 32), _LEAST_STAGES)
+
+
 def _is_sensible(problem: Problem, config: NativeConfig) -> bool:
+    if config.blocks > 1 and config.tokens <= 16:
+        return False
     if problem.output == "gated" and config.tile_strips % 2:
         return False
     if config.multicast > 1 and (config.tokens % 16 or config.tokens < 32 or problem.gathered):

@@ -11,7 +11,7 @@ from moeyard.mla.layouts import DTYPES, Rows
 from moeyard.mla.native.elements import ELEMENT_CODES, indices, scales, strided
 from moeyard.mla.registry import Case
 from moeyard.mla.space import Config, Problem, hopper_shared_bytes, is_query_major
-from moeyard.mla.splits import TILE
+from moeyard.mla.splits import TILE, aligned_parts
 from moeyard.runtime.arithmetic import ceil_div, next_power_of_two
 from moeyard.runtime.checks import with_aligned_rows
 from moeyard.runtime.device import device_info
@@ -22,11 +22,13 @@ from moeyard.runtime.tensor_map import TENSOR_MAP_BYTES, encode
 _FOLDER = Path(__file__).parent
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 _NO_MAP = bytes(TENSOR_MAP_BYTES)
+# In tiles, by the rows of a block: fetching a request's queries and storing its result.
+_REQUEST_COSTS = {16: 0, 32: 1, 48: 2, 64: 2}
 _MERGE_THREADS = 256
 _MERGE_BLOCKS_PER_SM = 4
 _PIECES_IN_FLIGHT = 10  # in one thread of the merge
 _MOST_WAYS = 32
-_PREFETCH_POLICY = _EVICT_NORMAL
+_ROOM = 1
 
 
 def decode(call: DecodeCall, problem: Problem, config: Config) -> None:
@@ -60,10 +62,11 @@ def decode(call: DecodeCall, problem: Problem, config: Config) -> None:
         "table_stride": call.block_table.stride(0) if call.table_indptr is None else 0,
         "table_length": call.block_table.shape[-1],
         # Keys that no other block will read should not push the pieces' results out of L2.
-        "cache_policy": _EVICT_FIRST if row_tiles == 1 else _EVICT_NORMAL,
-        "prefetch_policy": _PREFETCH_POLICY,
+        "cache_policy": _EVICT_FIRST if row_tiles == config.cluster else _EVICT_NORMAL,
         "pages": len(call.kv.latent),
         "parts": config.parts,
+        "equal_parts": aligned_parts(problem.batch, config.parts),
+        "request_cost": _REQUEST_COSTS[config.rows] if not rule.most_pieces else 0,
         "most_pieces": rule.most_pieces,
         "least_span": rule.least_span,
         "log2_scale": call.log2_scale,
@@ -145,7 +148,7 @@ def _tensor_maps(kv: Rows, gather: bool) -> dict[str, bytes]:
 
 def _merge(shared: dict[str, Any], problem: Problem, config: Config, device: torch.device) -> None:
     rule, latent, sms = problem.rule, problem.case.widths[0], device_info(device).sm_count
-    length = rule.merge_length(problem.batch, config.parts, problem.context)
+    length = rule.merge_length(problem.batch, aligned_parts(problem.batch, config.parts), problem.context)
     requests = problem.batch if rule.most_pieces else min(problem.batch, config.parts)  # that can be split
 
     def chunks(ways: int) -> int:
@@ -153,7 +156,7 @@ def _merge(shared: dict[str, Any], problem: Problem, config: Config, device: tor
 
     ways = min(next_power_of_two(ceil_div(length, _PIECES_IN_FLIGHT)), _MOST_WAYS)
     # Twice the ways, if the blocks still fit beside the decode kernel's. Fixed splits ignore the batch.
-    if not rule.most_pieces and 2 * length > ways * _PIECES_IN_FLIGHT and requests * chunks(2 * ways) <= sms:
+    if not rule.most_pieces and 2 * length > ways * _PIECES_IN_FLIGHT and requests * chunks(2 * ways) <= _ROOM * sms:
         ways = min(2 * ways, _MOST_WAYS)
     load_kernel(merge_source(latent, ways), device).launch(
         shared | {"opening_slots": 0 if rule.most_pieces else config.parts, "chunks": chunks(ways)},

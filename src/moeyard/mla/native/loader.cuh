@@ -96,7 +96,8 @@ DEVICE void copy_tile(const Params& p, const Place& place, const Stage& stage) {
   for_own_boxes(p, [&](int box, const TensorMap& map, int byte) {
     const u32 chunk = stage.address() + box * kChunkBytes;
     if constexpr (kCluster > 1) {
-      tensor_load_multicast(chunk, map, byte, place.row, page, stage.loaded(), (1 << kCluster) - 1);
+      tensor_load_multicast(chunk, map, byte, place.row, page, stage.loaded(), (1 << kCluster) - 1,
+                            p.cache_policy);
     } else {
       tensor_load(chunk, map, byte, place.row, page, stage.loaded(), p.cache_policy);
     }
@@ -110,12 +111,11 @@ DEVICE void prefetch_tile(const Params& p, const Place& place) {
     const i64* strides = is_rope ? p.kv_rope_strides : p.kv_latent_strides;
     const u8* row = (is_rope ? p.kv_rope : p.kv_latent) + place.outer * strides[0] + place.row * strides[1];
     const int bytes = is_rope ? kRopeBytes : kLatentBytes + 16 * kScaled;
-    if (bytes) bulk_prefetch_l2(row, bytes, p.prefetch_policy);
+    if (bytes) bulk_prefetch_l2(row, bytes);
   } else {
     for_own_boxes(p, [&](int, const TensorMap& map, int byte) {
-      asm volatile(
-          "cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(&map),
-          "r"(byte), "r"(place.row), "r"(place.outer), "l"(p.prefetch_policy));
+      asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(byte),
+                   "r"(place.row), "r"(place.outer));
     });
   }
 }
@@ -142,6 +142,7 @@ struct Loader {
     const bool queries = queries_are_next();
     if constexpr (kGather) look_ahead(p);  // a load issued after the copies would queue behind them
     stage.wait_until_free();
+    // Past what saturates memory, more requests only give the SMs unequal shares of it.
     if (kInFlight < kStages && stage.count >= kStages) Stage{stage.count - kInFlight}.wait_until_loaded();
     if (kGather || queries) {
       gather_tile(p, place, queries, stage);

@@ -27,9 +27,6 @@ struct Context {
   }
 };
 
-// What it costs, in tiles, to fetch a request's queries and store its result.
-constexpr int kRequestCost = !kEvenSplit ? 0 : kRows > 32 ? 2 : kRows > 16 ? 1 : 0;
-
 // A run of units that starts at unit `unit` of request `request`.
 struct Share {
   int request, unit, units;
@@ -71,13 +68,14 @@ DEVICE bool find_share(const Params& p, int own, Scan& scan) {
 
   // Equal requests give every part the same number of them. Unequal ones are charged for, or a part with
   // many short ones would end last.
-  const int lead = kRequestCost > 0 && total != u32(Context(p, 0).units) * p.batch ? kRequestCost : 0;
+  const bool are_equal = total == u32(Context(p, 0).units) * p.batch;
+  const int lead = are_equal ? 0 : p.request_cost;
   auto [request, count] = own_requests(p);
   const int before = through - own + lead * request;
   total += lead * p.batch;
 
   // With no more parts than units, none is empty, and so a request's pieces have consecutive numbers.
-  const u32 part = blockIdx.y, parts = min(u32(p.parts), total);
+  const u32 part = blockIdx.y, parts = min(u32(are_equal ? p.equal_parts : p.parts), total);
   if (part >= parts) return false;
   const auto cut = [&](u32 index) -> int { return total / parts * index + total % parts * index / parts; };
   int unit = cut(part) - before;
@@ -158,7 +156,7 @@ DEVICE Segment take_segment(const Params& p, Share& share, bool announce) {
   const bool opens = unit == 0, closes = unit + units == context.units;
   share.request += closes;
   share.unit = closes ? 0 : unit + units;
-  share.units -= units + (kRequestCost > 0 ? share.lead : 0);
+  share.units -= units + (kEvenSplit ? share.lead : 0);
   const int piece = !kEvenSplit ? request * p.most_pieces + unit : blockIdx.y;
   if (announce && opens) p.pieces[request].x = piece;
   if (announce && closes) p.pieces[request].y = piece;

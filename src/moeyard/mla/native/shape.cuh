@@ -73,7 +73,6 @@ struct Params {
   float2* partial_stats;  // [slots, rows, value groups]: lse in base 2, and the scale of the group's columns
   int2* pieces;           // [batch]: the numbers of each request's first and last piece
   u64 cache_policy;
-  u64 prefetch_policy;
   int table_length;
   int q_scale_stride;
   int kv_scale_stride;
@@ -84,6 +83,8 @@ struct Params {
   int max_queries;
   int pages;
   int parts;
+  int equal_parts;  // how many of them to use if all requests are equal
+  int request_cost;
   int most_pieces;  // of one request, without the even split
   int least_span;   // if not 0, a piece's tiles are this times a power of two
   float log2_scale;

@@ -117,9 +117,8 @@ DEVICE void bulk_load(u32 destination, const void* source, u32 bytes, u32 barrie
       : "memory");
 }
 
-DEVICE void bulk_prefetch_l2(const void* source, u32 bytes, u64 policy) {
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source), "r"(bytes),
-               "l"(policy));
+DEVICE void bulk_prefetch_l2(const void* source, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
 }
 
 DEVICE void bulk_store(void* destination, u32 source, u32 bytes) {
@@ -151,11 +150,11 @@ DEVICE void tensor_load(u32 destination, const TensorMap& map, int x, int y, int
 
 // Fills the same address, and signals the same barrier, in each block whose bit is set in `blocks`.
 DEVICE void tensor_load_multicast(u32 destination, const TensorMap& map, int x, int y, int z, u32 barrier,
-                                  u16 blocks) {
+                                  u16 blocks, u64 policy = kEvictNormal) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(destination),
-      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "h"(blocks)
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(destination),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "h"(blocks), "l"(policy)
       : "memory");
 }
 
