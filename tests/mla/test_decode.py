@@ -122,6 +122,13 @@ def test_every_kernel_shape(device, page_size, q, cache):
             assert_close(inputs, inputs.run(backend="native", config=str(config)))
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("num_splits", [10, 20, 256])
+def test_the_merge_of_any_number_of_pieces(device, num_splits):
+    lengths = [64 * tiles - 1 for tiles in (2, 3, 4, 5, 8, 9, 20, 64, 65, 128, 129, 256)]
+    check(Shape(tuple(lengths), 5, spread=4), device, "native", num_splits=num_splits)
+
+
 @formats
 def test_batch_invariant_bits_ignore_the_other_requests(device, backend, q, cache):
     inputs = Inputs(Shape((1100, 70, 0), 16, (1, 2, 1), q, cache), device)

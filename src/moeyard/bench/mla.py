@@ -103,21 +103,24 @@ class _Bench:
             device,
             lambda name: None if find_variant(name, plain) else explain_miss(name, plain),
         )
-        self._times: dict[Shape, float] = {}
 
     def against_peer(self, group: str, shape: Shape) -> Measurement:
         inputs = Inputs(shape, self._device)
         copies = self._copies(inputs)
         ours = self._measure(group, inputs, copies, backend=self.backend)
-        self._times[shape] = ours.time_us
         if peer := mla_peer.flash_mla_call(inputs):
             ours.peers_us[mla_peer.NAME] = self._time(peer, copies)
         return ours
 
     def against_own(self, group: str, base: Shape, shape: Shape, **options: Any) -> Measurement:
-        inputs = Inputs(shape, self._device)
-        ours = self._measure(group, inputs, self._copies(inputs), **{"backend": self.backend} | options)
-        ours.peers_us["plain case"] = self._times[base]
+        """The plain case is timed before and after, since a warming card drifts by more than they differ."""
+        inputs, plain = Inputs(shape, self._device), Inputs(base, self._device)
+        time_plain = functools.partial(
+            self._time, lambda kv: plain.run(kv=kv, backend=self.backend), self._copies(plain)
+        )
+        copies, before = self._copies(inputs), time_plain()
+        ours = self._measure(group, inputs, copies, **{"backend": self.backend} | options)
+        ours.peers_us["plain case"] = (before + time_plain()) / 2
         return ours
 
     def _copies(self, inputs: Inputs) -> list[torch.Tensor]:

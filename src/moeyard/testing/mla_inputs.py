@@ -96,8 +96,9 @@ class Inputs:
             "kv": self.kv,
             "block_table": self.block_table,
             "seq_lens": self.seq_lens,
+            "softmax_scale": self.softmax_scale,
         }
-        return mla_decode(**arguments | {"softmax_scale": self.softmax_scale} | self.options | changes)
+        return mla_decode(**arguments | self.options | changes)
 
     def expected(self, request: int) -> tuple[torch.Tensor, torch.Tensor]:
         keys = self.key_rows[self.key_starts[request] : self.key_starts[request + 1]]

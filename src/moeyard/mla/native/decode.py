@@ -9,7 +9,7 @@ import torch
 from moeyard.mla.call import DecodeCall
 from moeyard.mla.layouts import DTYPES, Rows
 from moeyard.mla.native.elements import ELEMENT_CODES, indices, scales, strided
-from moeyard.mla.registry import Case
+from moeyard.mla.registry import HALF, Case
 from moeyard.mla.space import Config, Problem, hopper_shared_bytes, is_query_major
 from moeyard.mla.splits import TILE, aligned_parts
 from moeyard.runtime.arithmetic import ceil_div, next_power_of_two
@@ -23,12 +23,11 @@ _FOLDER = Path(__file__).parent
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 _NO_MAP = bytes(TENSOR_MAP_BYTES)
 # In tiles, by the rows of a block: fetching a request's queries and storing its result.
-_REQUEST_COSTS = {16: 0, 32: 1, 48: 2, 64: 2}
+_HALF_REQUEST_COSTS, _FP8_REQUEST_COSTS = {16: 1, 32: 1, 64: 3}, {16: 1, 32: 2, 48: 3, 64: 4}
 _MERGE_THREADS = 256
 _MERGE_BLOCKS_PER_SM = 4
 _PIECES_IN_FLIGHT = 10  # in one thread of the merge
 _MOST_WAYS = 32
-_ROOM = 1
 
 
 def decode(call: DecodeCall, problem: Problem, config: Config) -> None:
@@ -47,6 +46,7 @@ def decode(call: DecodeCall, problem: Problem, config: Config) -> None:
         "out_is_fp16": call.out.dtype == torch.float16,
     }
     q_dtype = DTYPES[_query_kind(case)]
+    request_costs = _HALF_REQUEST_COSTS if case.cache in HALF else _FP8_REQUEST_COSTS
     params = {
         **shared,
         **_tensor_maps(call.kv, gather),
@@ -66,7 +66,7 @@ def decode(call: DecodeCall, problem: Problem, config: Config) -> None:
         "pages": len(call.kv.latent),
         "parts": config.parts,
         "equal_parts": aligned_parts(problem.batch, config.parts),
-        "request_cost": _REQUEST_COSTS[config.rows] if not rule.most_pieces else 0,
+        "request_cost": 0 if rule.most_pieces else request_costs[config.rows],
         "most_pieces": rule.most_pieces,
         "least_span": rule.least_span,
         "log2_scale": call.log2_scale,
@@ -156,7 +156,7 @@ def _merge(shared: dict[str, Any], problem: Problem, config: Config, device: tor
 
     ways = min(next_power_of_two(ceil_div(length, _PIECES_IN_FLIGHT)), _MOST_WAYS)
     # Twice the ways, if the blocks still fit beside the decode kernel's. Fixed splits ignore the batch.
-    if not rule.most_pieces and 2 * length > ways * _PIECES_IN_FLIGHT and requests * chunks(2 * ways) <= _ROOM * sms:
+    if not rule.most_pieces and 2 * length > ways * _PIECES_IN_FLIGHT and requests * chunks(2 * ways) <= sms:
         ways = min(2 * ways, _MOST_WAYS)
     load_kernel(merge_source(latent, ways), device).launch(
         shared | {"opening_slots": 0 if rule.most_pieces else config.parts, "chunks": chunks(ways)},

@@ -7,9 +7,7 @@
 
 constexpr int kLatent = LATENT, kWays = WAYS, kThreads = THREADS;
 constexpr int kUnitsInRow = kLatent / 8, kUnitsInBlock = kThreads / kWays, kGroups = kLatent / 256;
-// Neighbouring lanes with the same pieces. Each of them loads the statistics of one.
-constexpr int kLanes = kUnitsInBlock < 16 ? kUnitsInBlock : 16;
-constexpr int kInFlight = kLanes < 10 ? kLanes : 10;  // pieces that a thread loads before it uses any
+constexpr int kMostInFlight = kUnitsInBlock < 10 ? kUnitsInBlock : 10;
 
 struct Params {
   const uint4* partials;
@@ -43,7 +41,11 @@ struct alignas(16) Merged {
     for (float& value : values) value *= rescale;
   }
 
+  // A thread loads kInFlight pieces before it uses any.
+  template <int kInFlight>
   DEVICE void add_pieces(const Params& p, int2 pieces, int first, u32 row, u32 unit) {
+    // Neighbouring lanes with the same pieces. Each of them loads the statistics of one.
+    constexpr int kLanes = kInFlight <= 2 ? 2 : kInFlight <= 4 ? 4 : kInFlight <= 8 ? 8 : 16;
     const int rows = p.max_queries * p.heads, way = threadIdx.x / kUnitsInBlock, lane = threadIdx.x % kLanes;
     const int left = pieces.y - first - way;
     const i64 at = i64(first + way) * rows + row;
@@ -128,9 +130,17 @@ DEVICE void merge_chunk(const Params& p, const Job& job, u32 chunk) {
   const u32 index = chunk * kUnitsInBlock + threadIdx.x % kUnitsInBlock;
   const u32 row = min(index, units - 1) / kUnitsInRow, unit = index % kUnitsInRow;
   Merged merged = Merged::empty();
+  // Instructions bound this kernel, and an absent piece costs nearly as many as a real one.
+  const int pieces = job.pieces.y - job.pieces.x + 1;
+  if (pieces <= 2 * kWays) {
+    merged.add_pieces<2>(p, job.pieces, job.pieces.x, row, unit);
+  } else if (pieces <= 4 * kWays) {
+    merged.add_pieces<4>(p, job.pieces, job.pieces.x, row, unit);
+  } else {
 #pragma unroll 1
-  for (int first = job.pieces.x; first <= job.pieces.y; first += kWays * kInFlight)
-    merged.add_pieces(p, job.pieces, first, row, unit);
+    for (int first = job.pieces.x; first <= job.pieces.y; first += kWays * kMostInFlight)
+      merged.add_pieces<kMostInFlight>(p, job.pieces, first, row, unit);
+  }
   if constexpr (kWays > 1) merged.join_ways();
   const QueryRow place(p, row);
   if (threadIdx.x < kUnitsInBlock && index < units)
