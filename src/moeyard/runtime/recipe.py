@@ -16,6 +16,8 @@ from moeyard.runtime.watch import Launcher, Watch, storage_of, tensors_in
 
 ALLOCATION_STEP = 512  # as in torch's allocator
 _write_address = struct.Struct("<Q").pack_into
+# What torch's compiled graphs call. It skips the dispatcher, and so takes half the time.
+_allocate_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 Builder = Callable[[list[torch.Tensor]], Any]
 
@@ -60,8 +62,13 @@ class Recipe:
 
     def follow(self, tensors: list[torch.Tensor], addresses: list[int]) -> Any:
         """Takes the arguments' tensors and their addresses, and extends both lists."""
+        gpu = self.device.index
+        is_current = gpu is not None and gpu == torch._C._cuda_getDevice()
         for shape, strides, dtype in self.allocations:
-            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+            if is_current:
+                tensor = _allocate_on_current_gpu(shape, strides, dtype)
+            else:
+                tensor = torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
             tensors.append(tensor)
             addresses.append(tensor.data_ptr())
         for launch in _launches_at(self, *addresses):
