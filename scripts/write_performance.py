@@ -62,22 +62,43 @@ def summary(reports: dict[str, Report]) -> str:
     return table(("case", "against", "geometric mean", "worst shape"), rows)
 
 
+def shape_columns(group: Report) -> tuple[list[str], list[str], list[list[str]]]:
+    """What all shapes share, the headers of what differs, and each shape's cells under them."""
+    shapes = [shape["shape"] for shape in group["shapes"]]
+    if not group["name"].startswith("MLA"):
+        return [], ["shape"], [[shape] for shape in shapes]
+    shared, columns = [], {}
+    for index, parts in enumerate(zip(*(shape.split(", ") for shape in shapes), strict=True)):
+        if len(set(parts)) == 1:
+            shared.append(parts[0])
+        elif index == 0:
+            columns["formats"] = list(parts)
+        else:
+            columns[parts[0].split()[0]] = [part.split()[1] for part in parts]
+    return shared, list(columns), [list(cells) for cells in zip(*columns.values(), strict=True)]
+
+
 def group_table(group: Report) -> str:
     def beside(shape: Report, peer: str) -> str:
         time = shape["peers_us"].get(peer)
         return "" if time is None else f"{time:.1f} ({shape['speedups'][peer]:.2f}x)"
 
     peers = group["speedups"]
+    shared, headers, cells = shape_columns(group)
     rows = [
-        [shape["shape"], f"{shape['time_us']:.1f}", f"{shape['floor_us']:.1f}"]
-        + [beside(shape, peer) for peer in peers]
-        for shape in group["shapes"]
+        [
+            *own,
+            f"{shape['time_us']:.1f}",
+            f"{shape['floor_us']:.1f}",
+            *(beside(shape, peer) for peer in peers),
+        ]
+        for own, shape in zip(cells, group["shapes"], strict=True)
     ]
     if peers:
-        rows.append(
-            ["geometric mean", "", "", *(f"{each['geometric_mean']:.2f}x" for each in peers.values())]
-        )
-    return table(("shape", "ours", "floor", *peers), rows)
+        means = [f"{each['geometric_mean']:.2f}x" for each in peers.values()]
+        rows.append(["geometric mean", *[""] * (len(headers) + 1), *means])
+    caption = f"All have {', '.join(shared)}.\n\n" if shared else ""
+    return caption + table((*headers, "ours", "floor", *peers), rows)
 
 
 def ep_table(reports: dict[str, Report]) -> str:

@@ -169,21 +169,9 @@ def test_a_recipe_gives_the_bits_of_the_full_call(device, choices, build):
     assert all(map(torch.equal, repeated, call.results()))
 
 
-SLOW_ON_THE_HOST = pytest.mark.xfail(reason="two launches and three allocations take more than the limit")
-
-
 @pytest.mark.hopper
 @pytest.mark.parametrize(
-    "name",
-    [
-        "quantize",
-        "gemm",
-        "grouped_gemm",
-        "mla_append",
-        "route",
-        "swiglu",
-        pytest.param("mla_decode", marks=SLOW_ON_THE_HOST),
-    ],
+    "name", ["quantize", "gemm", "grouped_gemm", "mla_decode", "mla_append", "route", "swiglu"]
 )
 def test_host_time(device, calls, capsys, name):
     op, args, options = learn(calls[name](device))
