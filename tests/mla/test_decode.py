@@ -1,3 +1,4 @@
+import dataclasses
 import math
 import warnings
 
@@ -7,6 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import moeyard as my
+from moeyard.mla.arguments import decode_call
+from moeyard.mla.dispatch import run_decode
 from moeyard.mla.registry import HOPPER_WIDTHS, Case, find_variant
 from moeyard.mla.space import Problem, candidates
 from moeyard.mla.splits import SplitRule
@@ -71,6 +74,17 @@ def test_widths_that_are_no_power_of_two(device, backend):
 @pytest.mark.parametrize("page_size", [1, 4, 48, 128])
 def test_unused_memory_never_reaches_a_result(device, backend, page_size, q, cache):
     check(Shape((13, 70), q=q, cache=cache, page_size=page_size), device, backend)
+
+
+@pytest.mark.parametrize(
+    ("q", "cache", "widths"), [*((*pair, (512, 64)) for pair in FORMATS), ("bf16", "bf16", (48, 8))]
+)
+def test_the_form_for_tensor_cores_that_read_only_registers(device, q, cache, widths):
+    inputs = Inputs(Shape((70, 13), 5, 2, q, cache, widths, spread=8), device)
+    tensors = inputs.q, inputs.kv, inputs.block_table, inputs.seq_lens
+    call = decode_call(*tensors, softmax_scale=inputs.softmax_scale, **inputs.options)
+    run_decode(call, backend="triton", target=dataclasses.replace(device_info(device), arch="sm_80"))
+    assert_close(inputs, (call.out, call.lse))
 
 
 def test_rope_split2_is_read_in_place(device, backend):

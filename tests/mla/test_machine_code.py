@@ -75,9 +75,9 @@ from moeyard.runtime.triton_offline import compiling_for
 from moeyard.testing.machine_code import triton_resources
 from moeyard.testing.mla_inputs import Inputs, Shape
 
-arch, shared, kind = sys.argv[1:]
+arch, shared, q, cache = sys.argv[1:]
 info = dataclasses.replace(H100, arch=arch, shared_memory=int(shared))
-inputs = Inputs(Shape((99,), 128, (1,), kind, kind, rope_split2=True), torch.device("cpu"))
+inputs = Inputs(Shape((99,), 128, (1,), q, cache, rope_split2=q == cache), torch.device("cpu"))
 with compiling_for(arch) as kernels, mock.patch.multiple(
     dispatch, device_info=lambda _: info, choose_backend=lambda *_: "triton"
 ):
@@ -90,23 +90,25 @@ HAS_TDM = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8)
 
 
 @pytest.mark.parametrize(
-    ("arch", "shared_kib", "kind", "instructions"),
+    ("arch", "shared_kib", "q", "cache", "instructions"),
     [
-        ("sm_86", 99, "fp8", ["mma.sync"]),
-        ("sm_100", 227, "bf16", ["mma"]),
-        ("gfx942", 64, "bf16", ["v_mfma"]),
-        ("gfx950", 160, "fp8", ["v_mfma"]),
+        ("sm_80", 163, "bf16", "fp8", ["mma.sync"]),
+        ("sm_86", 99, "fp8", "fp8", ["mma.sync"]),
+        ("sm_100", 227, "bf16", "bf16", ["mma"]),
+        ("sm_120", 99, "bf16", "fp8_656", ["mma.sync"]),
+        ("gfx942", 64, "bf16", "bf16", ["v_mfma"]),
+        ("gfx950", 160, "fp8", "fp8", ["v_mfma"]),
         pytest.param(
-            *("gfx1250", 320, "fp8", ["tensor_load_to_lds", "fp8_fp8"]),
+            *("gfx1250", 320, "fp8", "fp8", ["tensor_load_to_lds", "fp8_fp8"]),
             marks=pytest.mark.skipif(not HAS_TDM, reason="needs Triton 3.8"),
         ),
     ],
 )
-def test_the_portable_kernels_fit_other_gpus(arch, shared_kib, kind, instructions):
+def test_the_portable_kernels_fit_other_gpus(arch, shared_kib, q, cache, instructions):
     # Triton compiles nothing in a process where it interprets.
-    command = [sys.executable, "-c", COMPILE_WITH_TRITON, arch, str(shared_kib << 10), kind]
+    command = [sys.executable, "-c", COMPILE_WITH_TRITON, arch, str(shared_kib << 10), q, cache]
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
     shared, spilled, code = json.loads(output)
     assert shared <= shared_kib << 10
-    assert spilled == 0 or (arch, kind) == ("sm_86", "fp8")  # which decodes fp8 in software
+    assert spilled == 0
     assert [each for each in instructions if each not in code] == []

@@ -77,6 +77,11 @@ def is_query_major(case: Case, rows: int) -> bool:
     return case.cache in HALF and rows == 64
 
 
+def multiplies_in_registers(arch: str) -> bool:
+    """Whether this is an NVIDIA GPU whose tensor cores cannot read shared memory."""
+    return arch.startswith("sm_") and not 90 <= int(arch.removeprefix("sm_")) < 120
+
+
 def hopper_shared_bytes(case: Case, rows: int, stages: int) -> int:
     """An upper bound, which the kernel checks as it compiles."""
     latent, scaled = case.widths[0], case.cache == "fp8_656"
@@ -189,5 +194,8 @@ def _plain_tiles(case: Case, variant: Variant, info: DeviceInfo) -> list[_Tile]:
     roomy = info.shared_memory >= 200 * 1024 and case.cache != "fp8_656" and warps == 4
     is_tall = roomy and (not info.is_amd or variant.pipeline == "tdm")
     step, stages = (64, 3) if roomy else (32, 2 if info.shared_memory >= 96 * 1024 else 1)
+    if multiplies_in_registers(info.arch) and case.q != case.cache:
+        # Conversions take registers too, and on sm_120 so does a prefetch of scaled rows.
+        step, stages = 16, 1 if (info.arch, case.cache) == ("sm_120", "fp8_656") else stages
     blocks = 1 if roomy and case.cache in HALF else 2
     return [_Tile(rows, step, warps, stages, blocks) for rows in ((32, 16) if is_tall else (16,))]

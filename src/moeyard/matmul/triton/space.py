@@ -90,7 +90,9 @@ def choose(problem: Problem, info: DeviceInfo) -> TritonConfig:
     method = methods(problem, info)[0]
     tile = _default_tile(problem, info, method)
     pipelines = hardware_of(info.arch).pipelines
-    pipeline = pipelines[-1] if tile.block_m >= 64 else "async"
+    # sm_120 spills if it widens activations that came through a descriptor.
+    would_spill = info.arch == "sm_120" and _widens(problem, method)
+    pipeline = pipelines[-1] if tile.block_m >= 64 and not would_spill else "async"
     # Short tiles need several programs on each SM to keep enough bytes in flight.
     room = info.sm_count * (4 if tile.block_m <= 32 else 1)
     tiles = _tile_count(problem, tile.block_m, tile.block_n)
@@ -144,13 +146,16 @@ def _default_tile(problem: Problem, info: DeviceInfo, method: str) -> TileShape:
         block_n = 64
     else:
         # Each column of tiles widens quantized activations anew, so fewer columns pay.
-        widens = method == "bf16" and problem.a_format not in HALF_FORMATS.values()
         has_registers = problem.grouping == "dense" and problem.w_format == "mxfp4"
-        widths = (256, 128) if widens and has_registers and block_m == 128 else (128,)
+        widths = (256, 128) if _widens(problem, method) and has_registers and block_m == 128 else (128,)
         block_n = next((each for each in widths if _tile_count(problem, block_m, each) >= info.sm_count), 64)
     # With 4 warps, two programs on plain 16-bit activations can share the registers of a Hopper SM.
     can_pair = info.arch == "sm_90" and block_m == 128 and method == problem.a_format
     return TileShape(block_m, block_n, 128, 4 if block_m < 64 or block_n == 64 or can_pair else 8)
+
+
+def _widens(problem: Problem, method: str) -> bool:
+    return method == "bf16" and problem.a_format not in HALF_FORMATS.values()
 
 
 def _tile_count(problem: Problem, block_m: int, block_n: int) -> int:

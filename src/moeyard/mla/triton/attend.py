@@ -68,6 +68,26 @@ def _add_product(left: tl.tensor, right: tl.tensor, sums: tl.tensor, product: tl
 
 
 @triton.jit
+def _sliced(rows: tl.tensor, slices: tl.constexpr) -> tl.tensor:
+    return tl.permute(tl.reshape(rows, [rows.shape[0], slices, rows.shape[1] // slices]), 1, 0, 2)
+
+
+@triton.jit
+def _latent_logits(
+    keys: tl.tensor, queries: tl.tensor, slices: tl.constexpr, product: tl.constexpr
+) -> tl.tensor:
+    """With a slice of the columns each, warps need not all hold the whole of both operands."""
+    if slices == 1:
+        zeros = tl.zeros([keys.shape[0], queries.shape[0]], tl.float32)
+        logits = _add_product(keys, tl.trans(queries), zeros, product)
+    else:
+        zeros = tl.zeros([slices, keys.shape[0], queries.shape[0]], tl.float32)
+        right = tl.permute(_sliced(queries, slices), 0, 2, 1)
+        logits = tl.sum(_add_product(_sliced(keys, slices), right, zeros, product), 0)
+    return logits
+
+
+@triton.jit
 def _load_keys(
     cache: tl.tuple,
     table: tl.tensor,
@@ -153,7 +173,7 @@ def attend(
         values = _widened(latent)
         if not product.is_fp8():
             latent, rope = values, _widened(rope)
-        logits = _add_product(latent, tl.trans(q_latent), tl.zeros([step, rows], tl.float32), product)
+        logits = _latent_logits(latent, q_latent, widths.slices, product)
         if widths.rope > 0:
             logits = _add_product(rope, tl.trans(q_rope), logits, product)
         seen = (first + tl.arange(0, step))[:, None] < keys_seen[None, :]

@@ -7,7 +7,7 @@ import triton.language as tl
 from moeyard.mla.call import DecodeCall
 from moeyard.mla.plan import MLAPlan
 from moeyard.mla.registry import Variant
-from moeyard.mla.space import Config, Problem
+from moeyard.mla.space import Config, Problem, multiplies_in_registers
 from moeyard.mla.triton.attend import attend, load_queries
 from moeyard.mla.triton.merge import LN2, merge_pieces
 from moeyard.mla.triton.operands import Paging, Widths, launching_on, readable
@@ -167,7 +167,7 @@ def decode(
             log2_scale=call.log2_scale,
             heads=case.heads,
             rows=config.rows,
-            widths=Widths.of(case.widths),
+            widths=Widths.of(case.widths, config.warps if multiplies_in_registers(case.arch) else 1),
             paging=Paging(*map(tl.constexpr, (problem.page_size, config.step, descriptors, config.stages))),
             product=_product_type(problem),
             most_pieces=rule.most_pieces,

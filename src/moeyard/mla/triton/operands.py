@@ -20,10 +20,12 @@ class Widths(NamedTuple):
     rope: tl.constexpr
     latent_block: tl.constexpr
     rope_block: tl.constexpr
+    slices: tl.constexpr  # of the latent part, whose logits are computed apart
 
     @classmethod
-    def of(cls, widths: tuple[int, int]) -> "Widths":
-        return cls(*map(tl.constexpr, (*widths, *map(block_of, widths))))
+    def of(cls, widths: tuple[int, int], most_slices: int = 1) -> "Widths":
+        slices = min(most_slices, block_of(widths[0]) // _LEAST_DOT_WIDTH)
+        return cls(*map(tl.constexpr, (*widths, *map(block_of, widths), slices)))
 
 
 class Paging(NamedTuple):
