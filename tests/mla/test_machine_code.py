@@ -86,7 +86,8 @@ code = kernels[1].asm["amdgcn" if info.is_amd else "ptx"]
 _, shared, spilled = map(max, zip(*map(triton_resources, kernels)))
 print(json.dumps([shared, spilled, code]))
 """
-HAS_TDM = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8)
+IS_RECENT = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8)
+RECENT = pytest.mark.skipif(not IS_RECENT, reason="older Triton lacks gfx1250, and spills on sm_120")
 
 
 @pytest.mark.parametrize(
@@ -95,13 +96,10 @@ HAS_TDM = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8)
         ("sm_80", 163, "bf16", "fp8", ["mma.sync"]),
         ("sm_86", 99, "fp8", "fp8", ["mma.sync"]),
         ("sm_100", 227, "bf16", "bf16", ["mma"]),
-        ("sm_120", 99, "bf16", "fp8_656", ["mma.sync"]),
+        pytest.param("sm_120", 99, "bf16", "fp8_656", ["mma.sync"], marks=RECENT),
         ("gfx942", 64, "bf16", "bf16", ["v_mfma"]),
         ("gfx950", 160, "fp8", "fp8", ["v_mfma"]),
-        pytest.param(
-            *("gfx1250", 320, "fp8", "fp8", ["tensor_load_to_lds", "fp8_fp8"]),
-            marks=pytest.mark.skipif(not HAS_TDM, reason="needs Triton 3.8"),
-        ),
+        pytest.param("gfx1250", 320, "fp8", "fp8", ["tensor_load_to_lds", "fp8_fp8"], marks=RECENT),
     ],
 )
 def test_the_portable_kernels_fit_other_gpus(arch, shared_kib, q, cache, instructions):
