@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 
 from moeyard.cli import compile as command
 from moeyard.cli.main import app
+from moeyard.matmul.triton.hardware import hardware_of
 from moeyard.runtime.device import TARGETS
 from moeyard.warmup.model import DEEPSEEK_V3
 
@@ -36,6 +37,15 @@ def test_kernels_are_reported_and_held_to_the_chips_shared_memory(tmp_path, monk
     assert (
         result.exit_code == 1 and "spilled bytes" in result.stdout and "more shared memory" in result.stderr
     )
+
+
+@pytest.mark.skipif(not hardware_of("gfx1250").pipelines, reason="checked from Triton 3.8 on")
+@pytest.mark.parametrize("arch", ["sm_80", "sm_120"])  # where tensor cores take every operand from registers
+def test_deepseek_sizes_do_not_spill(arch):
+    result = invoke("--arch", arch, "--tokens", "256", "--json")
+    spilled = {(row["kernel"], row["spilled_bytes"]) for row in json.loads(result.stdout)["kernels"]}
+    assert result.exit_code == 0 and {("gemm_kernel", 0), ("decode_kernel", 0)} <= spilled
+    assert {size for _, size in spilled} == {0}
 
 
 def test_an_unknown_architecture_is_named():
