@@ -73,7 +73,8 @@ def neighbouring_cases() -> Iterator[Case]:
     for (n, k), format in itertools.product(GPT_OSS, _MAIN_FORMATS):
         yield from (Case("grouped, gpt-oss sizes", (m,) * EXPERTS, n, k, format) for m in EXPERT_ROWS)
     for (n, k), format in itertools.product(DEEPSEEK, _MAIN_FORMATS):
-        yield from (Case("grouped, uneven routing", uneven_rows(m), n, k, format) for m in EXPERT_ROWS[1:])
+        for m in EXPERT_ROWS[1:]:
+            yield Case("grouped, uneven routing", tuple(spread(m, EXPERTS)), n, k, format)
         yield Case(
             "grouped, mostly empty buffer", (4,) * EXPERTS, n, k, format, peer=None, capacity=_CAPACITY
         )
@@ -84,7 +85,8 @@ def format_pair_cases() -> Iterator[Case]:
         yield Case("dense, every pair of formats", (m,), *DEEPSEEK[0], a_format, w_format, peer=None)
 
 
-def uneven_rows(mean: int) -> tuple[int, ...]:
-    """An even spread from almost none to twice the mean, in shuffled order, much as real routing gives."""
-    ranks = torch.randperm(EXPERTS, generator=torch.Generator().manual_seed(0)).tolist()
-    return tuple(round(mean * (2 * rank + 1) / EXPERTS) for rank in ranks)
+def spread(mean: int, count: int) -> list[int]:
+    """From almost none to twice the mean, in shuffled order, much as real routing gives."""
+    ranks = torch.randperm(count, generator=torch.Generator().manual_seed(0)).tolist()
+    ends = [mean * rank**2 // count for rank in range(count + 1)]
+    return [ends[rank + 1] - ends[rank] for rank in ranks]

@@ -11,8 +11,8 @@ import torch
 
 from moeyard.bench import mla_peer
 from moeyard.bench.results import Measurement
-from moeyard.bench.timing import cold_copies, floor_us, time_us
-from moeyard.mla.registry import HOPPER_WIDTHS, Case, explain_miss, find_variant
+from moeyard.bench.timing import cold_clones, floor_us, time_us
+from moeyard.mla.registry import HOPPER_WIDTHS, Case, why_no_variant
 from moeyard.mla.space import Problem
 from moeyard.mla.splits import SplitRule
 from moeyard.runtime.backends import choose_backend
@@ -97,16 +97,11 @@ class _Bench:
     def __init__(self, device: torch.device, backend: str | None) -> None:
         self._device, self._arch = device, device_info(device).arch
         plain = Case(self._arch, "bf16", "bf16", HOPPER_WIDTHS[0], heads=1, queries=1)
-        self.backend = choose_backend(
-            "mla",
-            backend,
-            device,
-            lambda name: None if find_variant(name, plain) else explain_miss(name, plain),
-        )
+        self.backend = choose_backend("mla", backend, device, lambda name: why_no_variant(name, plain))
 
     def against_peer(self, group: str, shape: Shape) -> Measurement:
         inputs = Inputs(shape, self._device)
-        copies = self._copies(inputs)
+        copies = cold_clones(inputs.pages)
         ours = self._measure(group, inputs, copies, backend=self.backend)
         if peer := mla_peer.flash_mla_call(inputs):
             ours.peers_us[mla_peer.NAME] = self._time(peer, copies)
@@ -116,16 +111,12 @@ class _Bench:
         """The plain case is timed before and after, since a warming card drifts by more than they differ."""
         inputs, plain = Inputs(shape, self._device), Inputs(base, self._device)
         time_plain = functools.partial(
-            self._time, lambda kv: plain.run(kv=kv, backend=self.backend), self._copies(plain)
+            self._time, lambda kv: plain.run(kv=kv, backend=self.backend), cold_clones(plain.pages)
         )
-        copies, before = self._copies(inputs), time_plain()
+        copies, before = cold_clones(inputs.pages), time_plain()
         ours = self._measure(group, inputs, copies, **{"backend": self.backend} | options)
         ours.peers_us["plain case"] = (before + time_plain()) / 2
         return ours
-
-    def _copies(self, inputs: Inputs) -> list[torch.Tensor]:
-        count = cold_copies(inputs.pages.nbytes) if self._device.type == "cuda" else 1
-        return [inputs.pages, *(inputs.pages.clone() for _ in range(count - 1))]
 
     def _time(self, call: Callable[[Any], object], caches: Sequence[Any]) -> float:
         return time_us([functools.partial(call, cache) for cache in caches], self._device)

@@ -29,6 +29,12 @@ def cold_copies(bytes_each: int) -> int:
     return ceil_div(COLD_BYTES, bytes_each)
 
 
+def cold_clones(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The tensor, and on a GPU the other `cold_copies` of it."""
+    others = cold_copies(tensor.nbytes) - 1 if tensor.is_cuda else 0
+    return [tensor, *(tensor.clone() for _ in range(others))]
+
+
 def time_us(calls: Sequence[Callable[[], object]], device: torch.device) -> float:
     """The median time of one call. `calls` has one for each copy of the data."""
     for call in calls:

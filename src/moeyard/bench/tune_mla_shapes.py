@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moeyard.bench.tune_shapes import parse_sizes, spread
-from moeyard.mla.registry import HALF, Case, explain_miss, find_variant
+from moeyard.bench.gemm_shapes import spread
+from moeyard.bench.tune_shapes import parse_sizes
+from moeyard.mla.registry import HALF, Case, why_no_variant
 from moeyard.mla.selection import MLA
 from moeyard.mla.space import Problem
 from moeyard.mla.splits import SplitRule
@@ -60,9 +61,7 @@ class DecodeShape(NamedTuple):
 
     def backend(self, device: torch.device, named: str | None) -> str:
         case = self.problem(device_info(device)).case
-        return choose_backend(
-            "mla", named, device, lambda name: None if find_variant(name, case) else explain_miss(name, case)
-        )
+        return choose_backend("mla", named, device, lambda name: why_no_variant(name, case))
 
     def __str__(self) -> str:
         return (

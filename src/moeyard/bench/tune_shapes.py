@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moeyard.bench.gemm_shapes import DEEPSEEK, GPT_OSS
+from moeyard.bench.gemm_shapes import DEEPSEEK, GPT_OSS, spread
 from moeyard.formats.numbers import FORMATS, MX_BLOCK
 from moeyard.matmul.api import MAX_ROWS, resolve_backend
 from moeyard.matmul.layouts import STRIP_ROWS, layout_for
@@ -71,13 +71,6 @@ class Shape(NamedTuple):
         if self.grouping != "dense":
             text += f", {self.experts} {'uneven ' * self.uneven}experts by {self.grouping}"
         return text + (f" in {self.capacity} rows" if self.capacity else "")
-
-
-def spread(mean: int, count: int) -> list[int]:
-    """From almost none to twice the mean, in shuffled order."""
-    ranks = torch.randperm(count, generator=torch.Generator().manual_seed(0)).tolist()
-    ends = [mean * rank**2 // count for rank in range(count + 1)]
-    return [ends[rank + 1] - ends[rank] for rank in ranks]
 
 
 def parse_sizes(text: str) -> list[int]:

@@ -127,11 +127,8 @@ class DecodeWorkload(Workload):
             spare_columns=ceil_div(max(shape.capacity - max(lengths), 0), shape.page_size),
         )
         self.inputs = mla_inputs.Inputs(described, device)
-        pages = self.inputs.pages
-        others = timing.cold_copies(pages.nbytes) - 1 if device.type == "cuda" else 0
-        self.copies = [pages, *(pages.clone() for _ in range(others))]
-        outs, lses = zip(*map(self.inputs.expected, range(shape.batch)), strict=True)
-        self.expected, self.expected_lse = torch.cat(outs), torch.cat(lses)
+        self.copies = timing.cold_clones(self.inputs.pages)
+        self.expected, self.expected_lse = self.inputs.expected_for(range(shape.batch))
         dtype = torch.float16 if shape.q_format == "fp16" else torch.bfloat16
         self.out = torch.empty_like(self.expected, dtype=dtype)
 
@@ -149,14 +146,9 @@ class DecodeWorkload(Workload):
 
     def error_over_limit(self, config: str) -> float:
         self.out.fill_(math.nan)
-        out, lse = self.run(self.copies[0], config)
-        distance = (lse - self.expected_lse).abs().nan_to_num(math.inf)
-        if self.shape.q_format == "fp8":
-            distance /= self.expected_lse.abs().clamp(min=1)
+        errors = self.inputs.compare(*self.run(self.copies[0], config), self.expected, self.expected_lse)
         limits = self.inputs.shape
-        return max(
-            worst_row_error(out, self.expected) / limits.limit, distance.max().item() / limits.lse_limit
-        )
+        return max(errors.out / limits.limit, errors.lse / limits.lse_limit)
 
 
 def workload_type(shape: AnyShape) -> type[Workload]:

@@ -11,7 +11,7 @@ from moeyard.mla import reference
 from moeyard.mla.call import DecodeCall
 from moeyard.mla.layouts import Rows
 from moeyard.mla.plan import MLAPlan
-from moeyard.mla.registry import Case, explain_miss, find_variant
+from moeyard.mla.registry import Case, find_variant, why_no_variant
 from moeyard.mla.selection import choose_config
 from moeyard.mla.space import Problem
 from moeyard.mla.splits import MOST_SPLITS, TILE, SplitRule
@@ -87,8 +87,8 @@ def problem_of(call: DecodeCall, arch: str, expected_context: int | None, rule: 
 def why_cannot_append(backend: str, kv: Rows) -> str | None:
     if backend == "native":
         case = Case(device_info(kv.latent.device).arch, "fp8", kv.kind, kv.widths, heads=1, queries=1)
-        if find_variant(backend, case) is None:
-            return explain_miss(backend, case)
+        if reason := why_no_variant(backend, case):
+            return reason
     return _why_cache_is_unreadable(backend, kv)
 
 
@@ -101,8 +101,8 @@ def _why_cache_is_unreadable(backend: str, kv: Rows) -> str | None:
 
 
 def _why_unsupported(backend: str, call: DecodeCall, case: Case) -> str | None:
-    if find_variant(backend, case) is None:
-        return explain_miss(backend, case)
+    if reason := why_no_variant(backend, case):
+        return reason
     if call.capacity > _MOST_CONTEXT or call.batch * ceil_div(call.capacity, TILE) > _MOST_TILES:
         spanned = f"{call.batch} x {call.capacity}"
         return f"the block table spans {spanned} tokens; the most is 2^30 a request, and 2^36 in all"

@@ -77,6 +77,10 @@ def find_variant(backend: str, case: Case) -> Variant | None:
     return next((each for each in VARIANTS if each.backend == backend and not each.misses(case)), None)
 
 
+def why_no_variant(backend: str, case: Case) -> str | None:
+    return None if find_variant(backend, case) else explain_miss(backend, case)
+
+
 def explain_miss(backend: str, case: Case) -> str:
     nearest = min(
         (each for each in VARIANTS if each.backend == backend), key=lambda each: len(each.misses(case))

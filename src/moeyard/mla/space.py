@@ -140,10 +140,10 @@ def _row_counts(problem: Problem, info: DeviceInfo) -> list[int]:
     """First the fewest rows that give the fewest row tiles, among those that leave a part enough to read."""
     case = problem.case
     if case.cache in HALF:
-        few, many = [16, 32] if problem.rows > 16 else [16], [64]
+        few, many = [32, 16] if problem.rows > 16 else [16], [64]
         if problem.rule.most_pieces:  # the two kernels order their sums differently
-            return few[::-1] if case.heads <= 32 else many
-        return few[::-1] + many if problem.rows <= 32 else many + few[::-1]
+            return few if case.heads <= 32 else many
+        return few + many if problem.rows <= 32 else many + few
 
     def cost(rows: int) -> tuple[bool, int, int]:
         row_tiles = ceil_div(problem.rows, rows)

@@ -1,7 +1,6 @@
 """Sees Triton's launches. Its own hooks get no arguments, and do not run under its interpreter."""
 
 import contextlib
-import importlib.util
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -19,11 +18,7 @@ _patching = threading.RLock()
 @contextlib.contextmanager
 def intercepted(interceptor: Interceptor) -> Iterator[None]:
     """Shows `interceptor` this thread's launches, unless another already sees them."""
-    if (
-        _interceptor.get()
-        or "triton" in settings.disabled_backends()
-        or not importlib.util.find_spec("triton")
-    ):
+    if _interceptor.get() or not settings.triton_is_present():
         yield
         return
     from triton.runtime.jit import KernelInterface

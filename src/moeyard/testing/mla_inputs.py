@@ -122,15 +122,24 @@ class Inputs:
         self, result: tuple[torch.Tensor, torch.Tensor], requests: Sequence[int] | None = None
     ) -> Errors:
         requests = range(len(self.shape.lengths)) if requests is None else requests
-        out, lse = (torch.cat([part[self.tokens_of(each)] for each in requests]).double() for part in result)
-        want_out, want_lse = map(torch.cat, zip(*map(self.expected, requests), strict=True))
+        out, lse = (torch.cat([part[self.tokens_of(each)] for each in requests]) for part in result)
+        return self.compare(out, lse, *self.expected_for(requests))
+
+    def expected_for(self, requests: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
+        outs, lses = zip(*map(self.expected, requests), strict=True)
+        return torch.cat(outs), torch.cat(lses)
+
+    def compare(
+        self, out: torch.Tensor, lse: torch.Tensor, want_out: torch.Tensor, want_lse: torch.Tensor
+    ) -> Errors:
+        out, lse = out.double(), lse.double()
         distance = (lse - want_lse).abs().masked_fill(lse == want_lse, 0)
         if self.shape.q == "fp8":
             distance /= want_lse.abs().clamp(min=1)
         norms = out.norm() * want_out.norm()
         return Errors(
             worst_row_error(out, want_out),
-            max(distance.nan_to_num(math.inf, math.inf).flatten().tolist(), default=0.0),
+            distance.nan_to_num(math.inf, math.inf).max().item() if distance.numel() else 0.0,
             0.0 if norms == 0 else 1 - ((out * want_out).sum() / norms).item(),
         )
 
