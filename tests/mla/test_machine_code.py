@@ -56,9 +56,9 @@ def test_decode_neither_spills_nor_serializes_its_products(q, cache, widths, hea
     assert not clobbered_wgmma_operands(sass)
 
 
-@pytest.mark.parametrize("ways", [1, 4, 32])
-def test_merge_compiles(ways):
-    assert_compiles_cleanly(merge_source(512, ways))
+@pytest.mark.parametrize(("ways", "units"), [(1, 1), (1, 2), (4, 1), (32, 1)])
+def test_merge_compiles(ways, units):
+    assert_compiles_cleanly(merge_source(512, ways, units))
 
 
 @pytest.mark.parametrize("cache", ["bf16", "fp8", "fp8_656"])

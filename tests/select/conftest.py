@@ -42,8 +42,9 @@ def folder(tmp_path, monkeypatch, restart):
 
 
 @pytest.fixture
-def command():
+def command(restart):
     def invoke(*arguments, exit_code=0):
+        restart()
         result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
         assert result.exit_code == exit_code, result.output
         return json.loads(result.stdout) if "--json" in arguments else result.stdout

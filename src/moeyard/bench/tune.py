@@ -11,10 +11,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moeyard.bench import timing
 from moeyard.bench.tune_table import Table, extending
-from moeyard.bench.tune_workloads import AnyShape, brief_time_us, workload_of, workload_type
-from moeyard.runtime.compiler import compile_kernel
+from moeyard.bench.tune_workloads import (
+    AnyShape,
+    brief_time_us,
+    times_in_turns_us,
+    workload_of,
+    workload_type,
+)
+from moeyard.runtime import cache
+from moeyard.runtime.compiler import cache_key, compile_kernel
 from moeyard.runtime.device import DeviceInfo, device_info
 from moeyard.select import pins
 from moeyard.select.model import Model
@@ -75,7 +81,8 @@ def collect(
         for shape, configs in missing.items():
             workload = workload_of(shape, device, backend)
             for config in map(str, configs):
-                record(shape, config, workload.time_us(config, brief_time_us))
+                passes = workload.passes(config)
+                record(shape, config, brief_time_us(workload.calls(config), device) if passes else None)
                 _stop_if_faulted(device)
                 tell(next(done), total)
             del workload  # before the next takes its memory
@@ -85,27 +92,30 @@ def collect(
 def sampled(shape: AnyShape, backend: str, info: DeviceInfo) -> list[Any]:
     """All candidates, in an order of which any start is a fair sample that likely holds the best.
 
-    After the analytic choice, the rule's next best and a random one take turns.
+    After the analytic choice, the next best prediction and a random one take turns.
     """
-    problem = shape.problem(info)
-    ranking = shape.selector.ranked(backend, problem, info, None)
+    selector, problem = shape.selector, shape.problem(info)
+    ranking = selector.ranked(backend, problem, info, selector.serving_model(backend, problem, info, None))
     likely = [config for config, _ in ranking]
-    shuffled = random.Random(str(shape)).sample(likely, len(likely))  # alike in a run that resumes
+    listed = selector.candidates(backend, problem, info)
+    shuffled = random.Random(str(shape)).sample(listed, len(listed))  # alike in every run
     turns = itertools.chain.from_iterable(zip(likely, shuffled, strict=True))
-    return list(dict.fromkeys([shape.selector.analytic(backend, problem, info), *turns]))
+    return list(dict.fromkeys([selector.analytic(backend, problem, info), *turns]))
 
 
 def compile_ahead(
     wanted: Mapping[AnyShape, Sequence[Any]], backend: str, info: DeviceInfo, tell: Progress
 ) -> None:
     """Fills the disk cache on all cores. A kernel that fails here fails again, and is reported, when run."""
-    if backend != "native" or not wanted:
+    if backend != "native":
         return
-    sources = {
+    needed = {
         workload_type(shape).native_source(shape, config, info)
         for shape, configs in wanted.items()
         for config in configs
     }
+    if not (sources := [each for each in needed if cache.load(cache_key(each, info.arch)) is None]):
+        return
     workers = min(len(os.sched_getaffinity(0)), len(sources), _MOST_COMPILERS)
     # A forked process would inherit the CUDA context.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
@@ -142,9 +152,11 @@ def pin_fastest(
 def careful_times_us(
     shape: AnyShape, configs: Sequence[str], device: torch.device, backend: str
 ) -> dict[str, float | None]:
-    """By the benchmarks' method."""
+    """A candidate that fails its check has no time."""
     workload = workload_of(shape, device, backend)
-    times = {config: workload.time_us(config, timing.time_us) for config in configs}
+    passed = [config for config in configs if workload.passes(config)]
+    times: dict[str, float | None] = dict.fromkeys(configs)
+    times.update(zip(passed, times_in_turns_us([*map(workload.calls, passed)], device), strict=True))
     _stop_if_faulted(device)
     return times
 

@@ -19,11 +19,29 @@ from moeyard.runtime.device import DeviceInfo, device_info
 from moeyard.select.selector import Selector
 from moeyard.testing.gemm import ACTIVATION_FORMATS
 
-_EXPERT_FAMILIES = (*DEEPSEEK, *GPT_OSS, (1536, 2048), (2048, 768))
-_DENSE_FAMILIES = (*_EXPERT_FAMILIES, (2112, 7168), (24576, 1536), (7168, 16384), (4096, 4096), (32768, 512))
-_GATED_FAMILIES = _EXPERT_FAMILIES[::2]  # each model's first matrix
-_DENSE_ROWS = (1, 8, 16, 40, 64, 128, 300, 1024, 4096)
-_EXPERT_ROWS = (2, 12, 32, 100, 256)
+# (N, K) of the experts of DeepSeek-V3, gpt-oss, Qwen3-30B, Qwen3-235B, DeepSeek-V2-Lite and GLM-4.5.
+_GATED_FAMILIES = (DEEPSEEK[0], GPT_OSS[0], (1536, 2048), (3072, 4096), (2816, 2048), (3072, 5120))
+_EXPERT_FAMILIES = tuple(family for n, k in _GATED_FAMILIES for family in ((n, k), (k, n // 2)))
+_PROJECTIONS = (
+    (2112, 7168),
+    (24576, 1536),
+    (7168, 16384),
+    (32768, 512),
+    (4096, 4096),
+    (4096, 14336),
+    (14336, 4096),
+)
+_DENSE_ROWS = (1, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 400, 1024, 2048, 4096)
+_EXPERT_ROWS = (2, 4, 8, 16, 24, 32, 48, 64, 128, 256, 1024)
+# Experts, grouping, uneven routing, and the buffer's rows for each expected one. Shapes take these in turn.
+_VARIATIONS: tuple[tuple[int, Grouping, bool, int], ...] = (
+    (32, "offsets", False, 0),
+    (32, "offsets", True, 0),
+    (8, "counts", True, 8),
+    (32, "offsets", True, 4),
+    (8, "offsets", True, 0),
+)
+_TOP_KS = (4, 8)  # the experts that a single token keeps busy
 
 
 class Shape(NamedTuple):
@@ -127,19 +145,22 @@ def standard_shapes(
         shapes = standard_shapes(info, a_format, w_format, gated=True)
         yield from (shape._replace(gathered=True) for shape in shapes if shape.grouping == "offsets")
         return
-    tiny = ((64, 128), (64, 256))
-    dense = (_GATED_FAMILIES if gated else _DENSE_FAMILIES, _DENSE_ROWS) if info.is_gpu else (tiny, (3,))
-    grouped = (_GATED_FAMILIES if gated else _EXPERT_FAMILIES, _EXPERT_ROWS) if info.is_gpu else (tiny, (3,))
-    experts = 32 if info.is_gpu else 2
     kind: dict[str, Any] = {"a_format": a_format, "w_format": w_format, "output": _output(gated)}
-    for (n, k), rows in itertools.product(*dense):
-        yield Shape(rows, n, k, **kind)
-    for (n, k), rows in itertools.product(*grouped):
-        even = Shape(rows, n, k, experts, "offsets", **kind)
-        yield even
-        yield even._replace(uneven=True)
-        yield even._replace(uneven=True, capacity=4 * experts * rows)
-        yield even._replace(uneven=True, experts=max(2, experts // 4), grouping="counts", capacity=8 * rows)
+    if not info.is_gpu:
+        for k in (128, 256):
+            yield Shape(3, 64, k, **kind)
+            yield Shape(3, 64, k, 2, "offsets", uneven=True, **kind)
+        return
+    for index, (n, k) in enumerate(_GATED_FAMILIES if gated else _EXPERT_FAMILIES + _PROJECTIONS):
+        # Every other row count, since more families teach a model more than closer rows do.
+        yield from (Shape(rows, n, k, **kind) for rows in _DENSE_ROWS[index % 2 :: 2])
+    variations = itertools.cycle(_VARIATIONS)
+    for n, k in _GATED_FAMILIES if gated else _EXPERT_FAMILIES:
+        shapes = [Shape(1, n, k, top_k, "offsets", **kind) for top_k in _TOP_KS]
+        for rows, (experts, grouping, uneven, room) in zip(_EXPERT_ROWS, variations, strict=False):
+            capacity = room * rows * (experts if grouping == "offsets" else 1)
+            shapes.append(Shape(rows, n, k, experts, grouping, capacity, uneven, **kind))
+        yield from sorted(shapes, key=lambda shape: shape.experts)  # neighbours share their weights
 
 
 def _output(gated: bool) -> Output:

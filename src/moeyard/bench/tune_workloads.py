@@ -2,6 +2,7 @@
 
 import functools
 import math
+import statistics
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -23,10 +24,11 @@ from moeyard.testing.gemm import error_limit, in_format, offsets_of, select
 
 AnyShape = Shape | DecodeShape
 Calls = Sequence[Callable[[], object]]
-Timer = Callable[[Calls, torch.device], float]
 
 _BRIEF_US = 4000  # of replays, for one candidate
 _LEAST_REPLAYS = 3
+_ONE_REPLAY_US = 20000  # a graph this long is timed once
+_TURNS, _REPLAYS_IN_TURN = 5, 3
 _ROWS_PER_TOKEN = 4  # of a gathered product
 
 
@@ -48,20 +50,24 @@ class Workload(ABC):
     def error_over_limit(self, config: str) -> float:
         """Runs the candidate once, and compares its whole result with the reference."""
 
-    def time_us(self, config: str, timer: Timer) -> float | None:
-        """With a cold cache. A candidate that fails, or gives a wrong result, has no time."""
+    def calls(self, config: str) -> Calls:
+        """One for each copy, so that each finds the cache cold."""
+        return [functools.partial(self.run, copy, config) for copy in self.copies]
+
+    def passes(self, config: str) -> bool:
+        """Warns of a candidate that fails, or gives a wrong result."""
         try:
             error = self.error_over_limit(config)
         except (torch.OutOfMemoryError, MemoryError):  # no fault of the candidate's
             raise
         except Exception as fault:  # compilers and drivers share no narrower class
             warnings.warn(f"{config} failed on {self.shape}: {fault}", RuntimeWarning, stacklevel=2)
-            return None
+            return False
         if not error <= 1:
             message = f"{config} is off by {error:.2g} times the limit on {self.shape}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-            return None
-        return timer([functools.partial(self.run, copy, config) for copy in self.copies], self.device)
+            return False
+        return True
 
 
 class GemmWorkload(Workload):
@@ -165,21 +171,42 @@ def brief_time_us(calls: Calls, device: torch.device) -> float:
     """`timing.time_us` for thousands of candidates, whose kernels are loaded: long graphs replay less."""
     if device.type != "cuda":
         return timing.time_us(calls, device)
-    calls = list(calls) * ceil_div(timing.LEAST_CALLS, len(calls))
     with torch.cuda.device(device):
-        graph = torch.cuda.CUDAGraph()
-        torch.cuda.synchronize()
-        # `torch.cuda.graph` would free all cached memory first, which takes longer than the timing.
-        with torch.cuda.stream(_capture_stream(device)):
-            graph.capture_begin()
-            try:
-                for call in calls:
-                    call()
-            finally:
-                graph.capture_end()
+        graph, count = _captured(calls, device)
         first_us = timing.replay_us(graph, replays=1, warm_ups=0)
+        if first_us > _ONE_REPLAY_US:
+            return first_us / count
         replays = min(max(int(_BRIEF_US / first_us), _LEAST_REPLAYS), timing.REPLAYS)
-        return timing.replay_us(graph, replays=replays, warm_ups=replays // 4) / len(calls)
+        return timing.replay_us(graph, replays=replays, warm_ups=replays // 4) / count
+
+
+def times_in_turns_us(rivals: Sequence[Calls], device: torch.device) -> list[float]:
+    """`timing.time_us` of each, taking turns, since a warming card drifts by more than rivals differ."""
+    if device.type != "cuda":
+        return [timing.time_us(calls, device) for calls in rivals]
+    with torch.cuda.device(device):
+        graphs = [_captured(calls, device) for calls in rivals]
+        turns = [
+            [timing.replay_us(graph, _REPLAYS_IN_TURN, warm_ups=1) / count for graph, count in graphs]
+            for _ in range(_TURNS)
+        ]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
+
+
+def _captured(calls: Calls, device: torch.device) -> tuple[torch.cuda.CUDAGraph, int]:
+    """A graph, and how many calls it makes."""
+    calls = list(calls) * ceil_div(timing.LEAST_CALLS, len(calls))
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    # `torch.cuda.graph` would free all cached memory first, which takes longer than the timing.
+    with torch.cuda.stream(_capture_stream(device)):
+        graph.capture_begin()
+        try:
+            for call in calls:
+                call()
+        finally:
+            graph.capture_end()
+    return graph, len(calls)
 
 
 @functools.cache

@@ -90,7 +90,7 @@ def hopper_shared_bytes(case: Case, rows: int, stages: int) -> int:
         return stages * stage + _CHUNK_BYTES + 3072
     query_chunks = latent // (128 if case.q == case.cache == "fp8" else 64) + 1 + scaled
     row = 128 * query_chunks + (88 if case.cache in HALF else 56)
-    return stages * (stage + 1088) + rows * row + 1024 & ~15
+    return stages * (stage + 16 * rows + 576) + rows * row + 1024 & ~15
 
 
 def _part_counts(most: int) -> list[int]:

@@ -11,6 +11,7 @@ from moeyard.runtime.driver import checked, cu, in_context
 from moeyard.runtime.params import TensorMap
 
 TENSOR_MAP_BYTES = 128
+EVICT_NORMAL, EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000  # L2 policies of a copy, as in hopper.cuh
 
 # Values of the driver's enums.
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}

@@ -18,11 +18,10 @@ from moeyard.runtime.checks import has_aligned_rows
 from moeyard.runtime.device import device_info
 from moeyard.runtime.launch import Kernel, load_kernel
 from moeyard.runtime.source import KernelSource
-from moeyard.runtime.tensor_map import tensor_map
+from moeyard.runtime.tensor_map import EVICT_FIRST, EVICT_NORMAL, tensor_map
 
 _SOURCE = Path(__file__).with_name("gemm.cuh")
 _DTYPE_CODES = {dtype: TYPE_CODES[name] for dtype, name in (HALF_FORMATS | {torch.float32: "fp32"}).items()}
-_EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 # Asked of L2 while the previous kernel ends. More than this delays the first panels, which costs most
 # for tiles that are not bound by memory.
 _SHORT_TILE_PREFETCH_BYTES, _TALL_TILE_PREFETCH_BYTES = 10 << 20, 4 << 20
@@ -140,7 +139,7 @@ def _plan(problem: Problem, config: NativeConfig, staged: bool, paired: bool, de
     prefetch_bytes = _SHORT_TILE_PREFETCH_BYTES if config.is_short else _TALL_TILE_PREFETCH_BYTES
     read_once = problem.expected_rows <= config.tokens
     params = {
-        "weight_policy": _EVICT_FIRST if read_once else _EVICT_NORMAL,
+        "weight_policy": EVICT_FIRST if read_once else EVICT_NORMAL,
         "m": problem.m,
         "n": problem.n // 2 if problem.output == "gated" else problem.n,
         "experts": problem.experts,

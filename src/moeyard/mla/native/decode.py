@@ -17,17 +17,17 @@ from moeyard.runtime.checks import with_aligned_rows
 from moeyard.runtime.device import device_info
 from moeyard.runtime.launch import load_kernel
 from moeyard.runtime.source import KernelSource
-from moeyard.runtime.tensor_map import TENSOR_MAP_BYTES, encode
+from moeyard.runtime.tensor_map import EVICT_FIRST, EVICT_NORMAL, TENSOR_MAP_BYTES, encode
 
 _FOLDER = Path(__file__).parent
-_EVICT_NORMAL, _EVICT_FIRST = 0x1000000000000000, 0x12F0000000000000
 _NO_MAP = bytes(TENSOR_MAP_BYTES)
 # In tiles, by the rows of a block: fetching a request's queries and storing its result.
 _HALF_REQUEST_COSTS, _FP8_REQUEST_COSTS = {16: 1, 32: 1, 64: 3}, {16: 1, 32: 2, 48: 3, 64: 4}
 _MERGE_THREADS = 256
 _MERGE_BLOCKS_PER_SM = 4
-_PIECES_IN_FLIGHT = 10  # in one thread of the merge
+_PIECES_IN_FLIGHT = {1: 9, 2: 4}  # in one thread of the merge, by the units that it takes of each
 _MOST_WAYS = 32
+_ROOM = 1
 
 
 def decode(call: DecodeCall, problem: Problem, config: Config) -> None:
@@ -62,7 +62,7 @@ def decode(call: DecodeCall, problem: Problem, config: Config) -> None:
         "table_stride": call.block_table.stride(0) if call.table_indptr is None else 0,
         "table_length": call.block_table.shape[-1],
         # Keys that no other block will read should not push the pieces' results out of L2.
-        "cache_policy": _EVICT_FIRST if row_tiles == config.cluster else _EVICT_NORMAL,
+        "cache_policy": EVICT_FIRST if row_tiles == config.cluster else EVICT_NORMAL,
         "pages": len(call.kv.latent),
         "parts": config.parts,
         "equal_parts": aligned_parts(problem.batch, config.parts),
@@ -106,12 +106,14 @@ def decode_source(case: Case, config: Config, page_size: int, gather: bool, even
 
 
 @functools.cache
-def merge_source(latent: int, ways: int) -> KernelSource:
+def merge_source(latent: int, ways: int, units: int) -> KernelSource:
     return KernelSource.of(
         _FOLDER / "merge.cuh",
         "mla_merge",
         LATENT=latent,
         WAYS=ways,
+        UNITS=units,
+        IN_FLIGHT=_PIECES_IN_FLIGHT[units],
         THREADS=_MERGE_THREADS,
     )
 
@@ -151,16 +153,21 @@ def _merge(shared: dict[str, Any], problem: Problem, config: Config, device: tor
     length = rule.merge_length(problem.batch, aligned_parts(problem.batch, config.parts), problem.context)
     requests = problem.batch if rule.most_pieces else min(problem.batch, config.parts)  # that can be split
 
-    def chunks(ways: int) -> int:
-        return ceil_div(problem.rows * latent // 8 * ways, _MERGE_THREADS)
+    def chunks(ways: int, units: int = 1) -> int:
+        return ceil_div(problem.rows * latent // (8 * units) * ways, _MERGE_THREADS)
 
-    ways = min(next_power_of_two(ceil_div(length, _PIECES_IN_FLIGHT)), _MOST_WAYS)
-    # Twice the ways, if the blocks still fit beside the decode kernel's. Fixed splits ignore the batch.
-    if not rule.most_pieces and 2 * length > ways * _PIECES_IN_FLIGHT and requests * chunks(2 * ways) <= sms:
-        ways = min(2 * ways, _MOST_WAYS)
-    load_kernel(merge_source(latent, ways), device).launch(
-        shared | {"opening_slots": 0 if rule.most_pieces else config.parts, "chunks": chunks(ways)},
-        grid=(min(requests * chunks(ways), _MERGE_BLOCKS_PER_SM * sms),),
+    most_blocks, in_flight = _MERGE_BLOCKS_PER_SM * sms, _PIECES_IN_FLIGHT[1]
+    ways, units = min(next_power_of_two(ceil_div(length, in_flight)), _MOST_WAYS), 1
+    if not rule.most_pieces:  # fixed splits ignore the batch
+        # Twice the ways, if the blocks still fit beside the decode kernel's.
+        if 2 * length > ways * in_flight and requests * chunks(2 * ways) <= sms:
+            ways = min(2 * ways, _MOST_WAYS)
+        # With work for more blocks than fit, two units share the cost of their addresses and weights.
+        if length <= _PIECES_IN_FLIGHT[2] and requests * chunks(1) > most_blocks * _ROOM:
+            units = 2
+    load_kernel(merge_source(latent, ways, units), device).launch(
+        shared | {"opening_slots": 0 if rule.most_pieces else config.parts, "chunks": chunks(ways, units)},
+        grid=(min(requests * chunks(ways, units), most_blocks),),
         threads=_MERGE_THREADS,
         overlap=True,
     )

@@ -27,6 +27,17 @@ DEVICE float exp2_fast(float x) {
   return x;
 }
 
+// These two are for normal numbers only.
+DEVICE float log2_fast(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float inverse_fast(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 DEVICE float inverse_or_zero(float x) { return x == 0 ? 0 : __fdividef(1, x); }
 
 template <Element kType>

@@ -63,19 +63,19 @@ DEVICE void add_tile(Sums& sums, const Stage& stage) {
 }
 
 DEVICE void store_result(const Sums& sums, const Params& p, const Segment& segment, const Stage& stage) {
+  const Handover& handover = workspace().handovers[stage.index()];
   const bool as_fp16 = p.out_is_fp16 || !segment.is_whole();
+  const u32 offset = 2 * own_column();
+  const OwnRows rows;
 #pragma unroll
   for (int own = 0; own < kOwnRows; ++own) {
-    const int row = query_row(own);
-    if (row >= segment.live_rows(p)) break;
-    const float factor = workspace().handovers[stage.index()].final_factor[row];
+    const float factor = handover.final_factor[rows[own]];
     u32 pairs[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       pairs[i] =
           pack_pair(as_fp16, sums[i][accumulator(own, 0)] * factor, sums[i][accumulator(own, 1)] * factor);
     }
-    __stcg(reinterpret_cast<uint4*>(segment.result_row(p, row) + 2 * own_column()),
-           uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
+    store_unless_null(handover.destination[rows[own]], offset, {pairs[0], pairs[1], pairs[2], pairs[3]});
   }
 }

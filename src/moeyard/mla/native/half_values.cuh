@@ -22,39 +22,43 @@ DEVICE void add_tile(Sums& sums, const Stage& stage) {
 }
 
 DEVICE void share_largest_sums(const Sums& sums) {
+  const OwnRows rows;
+  const int warp = warp_in_group();
+  auto& shared = workspace().largest_sums[value_group()];
 #pragma unroll
   for (int own = 0; own < kOwnRows; ++own) {
     float largest = 0x1p-110f;
 #pragma unroll
     for (int i = 0; i < 8; ++i) largest = fmaxf(largest, fabsf(sums[i / 2][accumulator(own, i % 2)]));
-    largest = max_over_lanes<4, 32>(largest);
-    if (lane_index() < 4) workspace().largest_sums[value_group()][query_row(own)][warp_in_group()] = largest;
+    shared[rows[own]][warp] = max_over_lanes<4, 32>(largest);
   }
 }
 
-// What a row's sums are multiplied by. A partial result is fitted to fp16's range, and its scale is stored.
-DEVICE float result_factor(int row, const Params& p, const Segment& segment, const Stage& stage) {
-  const float factor = workspace().handovers[stage.index()].final_factor[row];
-  if (segment.is_whole()) return factor;
+// The unit in which a row of a partial result fits fp16's range.
+DEVICE float partial_step(int row) {
   const float4 largest = *reinterpret_cast<const float4*>(workspace().largest_sums[value_group()][row]);
-  const float step = fmaxf(fmaxf(largest.x, largest.y), fmaxf(largest.z, largest.w)) * 0x1p-14f;
-  if (upper_token() == 0 && row < segment.live_rows(p)) {
-    segment.store_partial_scale(p, row, value_group(), step * factor);
-  }
-  return __fdividef(1, step);
+  return fmaxf(fmaxf(largest.x, largest.y), fmaxf(largest.z, largest.w)) * 0x1p-14f;
 }
 
 // Goes through the group's own part of the last stage, so that each store to global memory is a whole row.
 DEVICE void store_result(Sums& sums, const Params& p, const Segment& segment, const Stage& stage) {
+  const Handover& handover = workspace().handovers[stage.index()];
   const int barrier = kFirstValueBarrier + value_group();
   if (!segment.is_whole()) share_largest_sums(sums);
   named_sync(barrier, kGroupThreads);  // every warp has read the values, and shared its largest sums
+  const OwnRows rows;
+  float factors[kOwnRows];
+  if (segment.is_whole()) {
 #pragma unroll
-  for (int own = 0; own < kOwnRows; ++own) {
-    const float factor = result_factor(query_row(own), p, segment, stage);
+    for (int own = 0; own < kOwnRows; ++own) factors[own] = handover.final_factor[rows[own]];
+  } else {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) sums[i / 2][accumulator(own, i % 2)] *= factor;
+    for (int own = 0; own < kOwnRows; ++own) factors[own] = inverse_fast(partial_step(rows[own]));
+    if (const int row = thread_in_group(); row < min(kRows, segment.live_rows(p)))
+      segment.store_partial_scale(p, row, value_group(), partial_step(row) * handover.final_factor[row]);
   }
+#pragma unroll
+  for (int i = 0; i < 4 * kLogits; ++i) sums[i / kLogits][i % kLogits] *= factors[own_of(i % kLogits)];
 #pragma unroll
   for (int chunk = 0; chunk < 4; ++chunk) {
     store_transposed(sums[chunk], p.out_is_fp16 || !segment.is_whole(),
@@ -66,9 +70,7 @@ DEVICE void store_result(Sums& sums, const Params& p, const Segment& segment, co
   for (int first = 0; first < kRows; first += kGroupWarps) {
     const int row = first + warp_in_group();
     const uint4 unit = *reinterpret_cast<const uint4*>(staged + swizzled(row, lane_index() % 8));
-    if (row < segment.live_rows(p)) {
-      __stcg(reinterpret_cast<uint4*>(segment.result_row(p, row)) + 32 * value_group() + lane_index(), unit);
-    }
+    store_unless_null(handover.destination[row], 16 * (32 * value_group() + lane_index()), unit);
   }
   fence_async_proxy();  // the copy engine writes here next
 }

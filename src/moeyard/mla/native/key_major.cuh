@@ -10,9 +10,10 @@
 
 DEVICE void rescale_sums(Sums& sums, const Handover& handover) {
   if (!handover.rescaled) return;
+  const OwnRows rows;
 #pragma unroll
   for (int i = 0; i < kLogits; ++i) {
-    const float rescale = handover.rescale[query_row(i / 4 * 2 + i % 2)];
+    const float rescale = handover.rescale[rows[own_of(i)]];
 #pragma unroll
     for (auto& product : sums) product[i] *= rescale;
   }

@@ -25,20 +25,32 @@ struct QuerySource {
   int row, lane;
   bool present;
   const u8 *latent, *rope;
+};
 
-  DEVICE QuerySource(const Params& p, const Segment& segment, int pass)
-      : row(16 * pass + thread_in_group() / 8), lane(lane_index() % 8), present(row < segment.live_rows(p)) {
-    const QueryRow place(p, present ? first_row() + row : 0);
-    const int token = present ? segment.first_token : 0;
-    latent = p.q_latent + place.offset(token, p.q_latent_strides);
-    rope = p.q_rope + place.offset(token, p.q_rope_strides);
+// Each lane works out one address, and hands it to the lanes that read there.
+struct QuerySources {
+  u64 own_part;  // 0 for a row that the request lacks
+
+  DEVICE QuerySources(const Params& p, const Segment& segment) {
+    const int row = lane_index() % 16 / 4 * 16 + 4 * warp_in_group() + lane_index() % 4;
+    own_part = row < segment.live_rows(p) ? u64(query_part(p, segment.first_token, first_row() + row)) : 0;
+  }
+
+  DEVICE QuerySource of_pass(int pass) const {
+    const int thread = thread_in_group(), row = 16 * pass + thread / 8, holder = 4 * pass + thread / 8 % 4;
+    const auto part = [&](int lane) {
+      return reinterpret_cast<const u8*>(__shfl_sync(kAllLanes, own_part, lane));
+    };
+    const u8* latent = part(holder);
+    return {row, thread % 8, latent != nullptr, latent, part(holder + 16)};
   }
 };
 
 DEVICE void copy_queries(Queries& queries, const Params& p, const Segment& segment) {
+  const QuerySources sources(p, segment);
 #pragma unroll
   for (int pass = 0; pass < kRows / 16; ++pass) {
-    const QuerySource source(p, segment, pass);
+    const QuerySource source = sources.of_pass(pass);
 #pragma unroll
     for (int chunk = 0; chunk < kQueryLatentChunks; ++chunk) {
       const int unit = 8 * chunk + source.lane;
@@ -108,9 +120,10 @@ struct QueryStep {
 // A power of two moves each row's largest value to fp16's top binade, where the row fits whatever its type.
 DEVICE void widen_queries(Queries& queries, const Params& p, const Segment& segment, float scale) {
   constexpr int kSteps = kLatent / 16 / 8;
+  const QuerySources sources(p, segment);
 #pragma unroll(kRows == 64 ? 1 : 2)
   for (int pass = 0; pass < kRows / 16; ++pass) {
-    const QuerySource source(p, segment, pass);
+    const QuerySource source = sources.of_pass(pass);
     const bool has_rope = source.lane < kRope / 16;
     QueryStep latent[kSteps], rope;
 #pragma unroll

@@ -1,13 +1,19 @@
 // Joins the pieces of split requests, and gives tokens that belong to no request the empty result.
-// WAYS threads share a unit of 8 columns, and each takes every WAYS-th piece.
-// Each block lists the requests that need work, and takes every so many of their chunks of units.
+// A thread's share of a row is UNITS units of 8 columns. WAYS threads have the same, and each takes every
+// WAYS-th piece. Each block lists the requests that need work, and takes every so many of their chunks of
+// shares.
 #include "elements.cuh"
 #include "hopper.cuh"
 #include "requests.cuh"
 
-constexpr int kLatent = LATENT, kWays = WAYS, kThreads = THREADS;
-constexpr int kUnitsInRow = kLatent / 8, kUnitsInBlock = kThreads / kWays, kGroups = kLatent / 256;
-constexpr int kMostInFlight = kUnitsInBlock < 10 ? kUnitsInBlock : 10;
+constexpr int kLatent = LATENT, kWays = WAYS, kUnits = UNITS, kThreads = THREADS;
+constexpr int kUnitsInRow = kLatent / 8, kGroups = kLatent / 256;  // a group's 32 units have one scale
+constexpr int kSharesInGroup = 32 / kUnits, kSharesInRow = kGroups * kSharesInGroup;
+constexpr int kSharesInBlock = kThreads / kWays;
+constexpr int kMostInFlight = kSharesInBlock < IN_FLIGHT ? kSharesInBlock : IN_FLIGHT;
+
+// A share's other units follow at steps of kSharesInGroup, so that neighbouring lanes read neighbouring ones.
+DEVICE u32 first_unit(u32 share) { return share / kSharesInGroup * 32 + share % kSharesInGroup; }
 
 struct Params {
   const uint4* partials;
@@ -29,7 +35,7 @@ struct Params {
 };
 
 struct alignas(16) Merged {
-  float values[8], reference, sum;
+  float values[8 * kUnits], reference, sum;
 
   DEVICE static Merged empty() { return {{}, kLowest, 0}; }
 
@@ -46,7 +52,7 @@ struct alignas(16) Merged {
   DEVICE void add_pieces(const Params& p, int2 pieces, int first, u32 row, u32 unit) {
     // Neighbouring lanes with the same pieces. Each of them loads the statistics of one.
     constexpr int kLanes = kInFlight <= 2 ? 2 : kInFlight <= 4 ? 4 : kInFlight <= 8 ? 8 : 16;
-    const int rows = p.max_queries * p.heads, way = threadIdx.x / kUnitsInBlock, lane = threadIdx.x % kLanes;
+    const int rows = p.max_queries * p.heads, way = threadIdx.x / kSharesInBlock, lane = threadIdx.x % kLanes;
     const int left = pieces.y - first - way;
     const i64 at = i64(first + way) * rows + row;
     const i64 opening = first + way == pieces.x ? i64(p.opening_slots) * rows : 0;
@@ -55,10 +61,16 @@ struct alignas(16) Merged {
         has_stats ? p.partial_stats[(at + (lane ? lane * kWays * rows : opening)) * kGroups + unit / 32]
                   : float2{-kInfinity, 0};
     const uint4* source = p.partials + at * kUnitsInRow + unit;
-    uint4 parts[kInFlight];
+    uint4 parts[kInFlight][kUnits];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i)
-      parts[i] = i * kWays <= left ? source[(i ? i * kWays * rows : opening) * kUnitsInRow] : uint4{};
+    for (int i = 0; i < kInFlight; ++i) {
+#pragma unroll
+      for (int j = 0; j < kUnits; ++j) {
+        parts[i][j] = i * kWays <= left
+                          ? source[(i ? i * kWays * rows : opening) * kUnitsInRow + j * kSharesInGroup]
+                          : uint4{};
+      }
+    }
 
     raise_to(fmaxf(reference, max_over_lanes<1, kLanes>(stats.x)));
     const float weight = exp2_fast(stats.x - reference);
@@ -67,10 +79,9 @@ struct alignas(16) Merged {
     for (int i = 0; i < kInFlight; ++i) {
       if (first + i * kWays > pieces.y) break;
       const float factor = __shfl_sync(kAllLanes, weight * stats.y, i, kLanes);
-      const u32 pairs[4] = {parts[i].x, parts[i].y, parts[i].z, parts[i].w};
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const float2 pair = unpack_pair<kFp16>(pairs[j]);
+      for (int j = 0; j < 4 * kUnits; ++j) {
+        const float2 pair = unpack_pair<kFp16>((&parts[i][j / 4].x)[j % 4]);
         values[2 * j] += factor * pair.x;
         values[2 * j + 1] += factor * pair.y;
       }
@@ -79,18 +90,18 @@ struct alignas(16) Merged {
 
   // Leaves the whole result with way 0: first across a warp's lanes, then across warps.
   DEVICE void join_ways() {
-    if constexpr (kUnitsInBlock < 32) {
-      raise_to(max_over_lanes<kUnitsInBlock, 32>(reference));
-      sum = sum_over_lanes<kUnitsInBlock, 32>(sum);
+    if constexpr (kSharesInBlock < 32) {
+      raise_to(max_over_lanes<kSharesInBlock, 32>(reference));
+      sum = sum_over_lanes<kSharesInBlock, 32>(sum);
 #pragma unroll
-      for (float& value : values) value = sum_over_lanes<kUnitsInBlock, 32>(value);
+      for (float& value : values) value = sum_over_lanes<kSharesInBlock, 32>(value);
     }
-    constexpr int kStride = kUnitsInBlock < 32 ? 32 : kUnitsInBlock;
+    constexpr int kStride = kSharesInBlock < 32 ? 32 : kSharesInBlock;
     __shared__ Merged all[kThreads];
     __syncthreads();  // the previous round has been read
     all[threadIdx.x] = *this;
     __syncthreads();  // every way has been written
-    if (threadIdx.x >= kUnitsInBlock) return;
+    if (threadIdx.x >= kSharesInBlock) return;
     float raised = reference;
 #pragma unroll
     for (int other = kStride; other < kThreads; other += kStride)
@@ -102,18 +113,23 @@ struct alignas(16) Merged {
       const float weight = exp2_fast(part.reference - reference);
       sum += weight * part.sum;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] += weight * part.values[i];
+      for (int i = 0; i < 8 * kUnits; ++i) values[i] += weight * part.values[i];
     }
   }
 
   DEVICE void store(const Params& p, i64 token, int head, int unit) const {
     const float factor = inverse_or_zero(sum);
-    u32 pairs[4];
+    uint4* row = reinterpret_cast<uint4*>(p.out + token * p.out_strides[0] + head * p.out_strides[1]);
 #pragma unroll
-    for (int j = 0; j < 4; ++j)
-      pairs[j] = pack_pair(p.out_is_fp16, values[2 * j] * factor, values[2 * j + 1] * factor);
-    u8* row = p.out + token * p.out_strides[0] + head * p.out_strides[1];
-    reinterpret_cast<uint4*>(row)[unit] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    for (int i = 0; i < kUnits; ++i) {
+      u32 pairs[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        pairs[j] =
+            pack_pair(p.out_is_fp16, values[8 * i + 2 * j] * factor, values[8 * i + 2 * j + 1] * factor);
+      }
+      row[unit + i * kSharesInGroup] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    }
     if (unit == 0) p.lse[token * p.heads + head] = (reference + __log2f(sum)) * kLn2;
   }
 };
@@ -125,16 +141,16 @@ struct Job {
 
 DEVICE void merge_chunk(const Params& p, const Job& job, u32 chunk) {
   const Range queries = queries_of(p, job.request);
-  const u32 units = queries.count * p.heads * kUnitsInRow;
-  if (job.pieces.x == job.pieces.y || chunk * kUnitsInBlock >= units) return;
-  const u32 index = chunk * kUnitsInBlock + threadIdx.x % kUnitsInBlock;
-  const u32 row = min(index, units - 1) / kUnitsInRow, unit = index % kUnitsInRow;
+  const u32 shares = queries.count * p.heads * kSharesInRow;
+  if (job.pieces.x == job.pieces.y || chunk * kSharesInBlock >= shares) return;
+  const u32 index = chunk * kSharesInBlock + threadIdx.x % kSharesInBlock;
+  const u32 row = min(index, shares - 1) / kSharesInRow, unit = first_unit(index % kSharesInRow);
   Merged merged = Merged::empty();
   // Instructions bound this kernel, and an absent piece costs nearly as many as a real one.
   const int pieces = job.pieces.y - job.pieces.x + 1;
   if (pieces <= 2 * kWays) {
     merged.add_pieces<2>(p, job.pieces, job.pieces.x, row, unit);
-  } else if (pieces <= 4 * kWays) {
+  } else if (kMostInFlight > 4 && pieces <= 4 * kWays) {
     merged.add_pieces<4>(p, job.pieces, job.pieces.x, row, unit);
   } else {
 #pragma unroll 1
@@ -143,7 +159,7 @@ DEVICE void merge_chunk(const Params& p, const Job& job, u32 chunk) {
   }
   if constexpr (kWays > 1) merged.join_ways();
   const QueryRow place(p, row);
-  if (threadIdx.x < kUnitsInBlock && index < units)
+  if (threadIdx.x < kSharesInBlock && index < shares)
     merged.store(p, queries.start + place.query, place.head, unit);
 }
 
@@ -158,8 +174,8 @@ DEVICE void clear_tokens(const Params& p, Range tokens, u32 chunk) {
 #pragma unroll 1
   for (int token = chunk; token < tokens.count; token += p.chunks) {
 #pragma unroll 1
-    for (int index = threadIdx.x; index < p.heads * kUnitsInRow; index += kThreads) {
-      Merged::empty().store(p, tokens.start + token, index / kUnitsInRow, index % kUnitsInRow);
+    for (int index = threadIdx.x; index < p.heads * kSharesInRow; index += kThreads) {
+      Merged::empty().store(p, tokens.start + token, index / kSharesInRow, first_unit(index % kSharesInRow));
     }
   }
 }
