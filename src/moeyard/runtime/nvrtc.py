@@ -5,6 +5,8 @@ from typing import Any
 
 from moeyard.runtime.source import CompileError, KernelSource
 
+_FIRST_WITH_OWN_CACHE = (12, 9)
+
 
 @functools.cache
 def version() -> str:
@@ -28,6 +30,8 @@ def build(source: KernelSource, arch: str) -> tuple[bytes, str]:
     names = [name.encode() for name in source.files]
     texts = [text.encode() for text in source.files.values()]
     flags = [option.encode() for option in options(source, arch)]
+    if _checked(nvrtc.nvrtcVersion()) >= _FIRST_WITH_OWN_CACHE:
+        flags.append(b"--no-cache")  # a hit in it leaves the log empty, and we have a cache of our own
     (program,) = _checked(nvrtc.nvrtcCreateProgram(texts[0], names[0], len(names) - 1, texts[1:], names[1:]))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)

@@ -33,7 +33,11 @@ struct QuerySources {
 
   DEVICE QuerySources(const Params& p, const Segment& segment) {
     const int row = lane_index() % 16 / 4 * 16 + 4 * warp_in_group() + lane_index() % 4;
-    own_part = row < segment.live_rows(p) ? u64(query_part(p, segment.first_token, first_row() + row)) : 0;
+    const bool is_rope = lane_index() >= 16;
+    const i64 strides[2] = {is_rope ? p.q_rope_strides[0] : p.q_latent_strides[0],
+                            is_rope ? p.q_rope_strides[1] : p.q_latent_strides[1]};
+    const i64 offset = QueryRow(p, first_row() + row).offset(segment.first_token, strides);
+    own_part = row < segment.live_rows(p) ? u64((is_rope ? p.q_rope : p.q_latent) + offset) : 0;
   }
 
   DEVICE QuerySource of_pass(int pass) const {

@@ -120,21 +120,6 @@ DEVICE void prefetch_tile(const Params& p, const Place& place) {
   }
 }
 
-// The lower lanes of a warp give the latent part of a query row, and the upper ones its RoPE part.
-DEVICE const u8* query_part(const Params& p, int first_token, int row) {
-  const bool is_rope = lane_index() >= 16;
-  const i64 strides[2] = {is_rope ? p.q_rope_strides[0] : p.q_latent_strides[0],
-                          is_rope ? p.q_rope_strides[1] : p.q_latent_strides[1]};
-  return (is_rope ? p.q_rope : p.q_latent) + QueryRow(p, row).offset(first_token, strides);
-}
-
-// The key-major scorer can fetch a segment's queries only when it has ended the one before.
-DEVICE void prefetch_queries(const Params& p, const Segment& segment) {
-  const int bytes = (lane_index() >= 16 ? kRope : kLatent) * (kQuery == kFp8 ? 1 : 2);
-  if (bytes && own_row() < min(kRows, segment.live_rows(p)))
-    bulk_prefetch_l2(query_part(p, segment.first_token, first_row() + own_row()), bytes);
-}
-
 // Other blocks still signal the barriers of the last stages, and this block must outlive that.
 DEVICE void wait_for_cluster(Stage next) {
 #pragma unroll 1
@@ -187,7 +172,6 @@ struct Loader {
         next = place_of_queries(p, segment());
         return;
       }
-      if (opened > 1) prefetch_queries(p, segment());
     }
     next = place_of_keys(p, segment(), segment().first_tile + segment().tiles - tiles_left--);
   }
