@@ -143,6 +143,19 @@ def test_the_merge_of_any_number_of_pieces(device, num_splits):
     check(Shape(tuple(lengths), 5, spread=4), device, "native", num_splits=num_splits)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("widths", [(512, 64), (256, 64)])
+@pytest.mark.parametrize(("heads", "others"), [(5, 40), (128, 40), (16, 8), (3, 2)])
+def test_the_merge_of_a_few_long_requests_among_short_ones(device, heads, others, widths):
+    lengths = (*(64 * tiles - 1 for tiles in (12, 200, 24, 48)), *range(30, 30 + 3 * others, 3))
+    inputs = Inputs(Shape(lengths, heads, widths=widths, spread=4), device)
+    case = Case("sm_90", "bf16", "bf16", widths, heads, queries=1)
+    problem = Problem(case, len(lengths), 64, 16384, SplitRule())
+    default = candidates(problem, find_variant("native", case), device_info(device))[0]
+    with warnings.catch_warnings(action="error"):
+        assert_close(inputs, inputs.run(backend="native", config=str(default)))
+
+
 @formats
 def test_batch_invariant_bits_ignore_the_other_requests(device, backend, q, cache):
     inputs = Inputs(Shape((1100, 70, 0), 16, (1, 2, 1), q, cache), device)

@@ -12,7 +12,7 @@ from moeyard.mla.native.elements import ELEMENT_CODES, indices, scales, strided
 from moeyard.mla.registry import HALF, Case
 from moeyard.mla.space import Config, Problem, hopper_shared_bytes, is_query_major
 from moeyard.mla.splits import TILE, aligned_parts
-from moeyard.runtime.arithmetic import ceil_div, next_power_of_two
+from moeyard.runtime.arithmetic import ceil_div, next_power_of_two, round_up
 from moeyard.runtime.checks import with_aligned_rows
 from moeyard.runtime.device import device_info
 from moeyard.runtime.launch import load_kernel
@@ -22,12 +22,11 @@ from moeyard.runtime.tensor_map import EVICT_FIRST, EVICT_NORMAL, TENSOR_MAP_BYT
 _FOLDER = Path(__file__).parent
 _NO_MAP = bytes(TENSOR_MAP_BYTES)
 # In tiles, by the rows of a block: fetching a request's queries and storing its result.
-_HALF_REQUEST_COSTS, _FP8_REQUEST_COSTS = {16: 1, 32: 1, 64: 3}, {16: 1, 32: 2, 48: 3, 64: 4}
+_HALF_REQUEST_COSTS, _FP8_REQUEST_COSTS = {16: 1, 32: 1, 64: 3}, {16: 1, 32: 1, 48: 2, 64: 2}
 _MERGE_THREADS = 256
 _MERGE_BLOCKS_PER_SM = 4
-_PIECES_IN_FLIGHT = {1: 9, 2: 4}  # in one thread of the merge, by the units that it takes of each
+_PIECES_IN_FLIGHT = {1: 8, 2: 4}  # in one thread of the merge, by the units that it takes of each
 _MOST_WAYS = 32
-_ROOM = 1
 
 
 def decode(call: DecodeCall, problem: Problem, config: Config) -> None:
@@ -163,11 +162,11 @@ def _merge(shared: dict[str, Any], problem: Problem, config: Config, device: tor
         if 2 * length > ways * in_flight and requests * chunks(2 * ways) <= sms:
             ways = min(2 * ways, _MOST_WAYS)
         # With work for more blocks than fit, two units share the cost of their addresses and weights.
-        if length <= _PIECES_IN_FLIGHT[2] and requests * chunks(1) > most_blocks * _ROOM:
+        if length <= _PIECES_IN_FLIGHT[2] and requests * chunks(1) > most_blocks:
             units = 2
     load_kernel(merge_source(latent, ways, units), device).launch(
         shared | {"opening_slots": 0 if rule.most_pieces else config.parts, "chunks": chunks(ways, units)},
-        grid=(min(requests * chunks(ways, units), most_blocks),),
+        grid=(min(round_up(requests * chunks(ways, units), sms), most_blocks),),  # the rest serve folds
         threads=_MERGE_THREADS,
         overlap=True,
     )

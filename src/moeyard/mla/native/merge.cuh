@@ -1,7 +1,8 @@
 // Joins the pieces of split requests, and gives tokens that belong to no request the empty result.
 // A thread's share of a row is UNITS units of 8 columns. WAYS threads have the same, and each takes every
-// WAYS-th piece. Each block lists the requests that need work, and takes every so many of their chunks of
-// shares.
+// WAYS-th piece. A request with more pieces than they load at once is folded: it gets two or four times the
+// ways, and so the blocks. Each block lists the requests that need work, and takes every so many of their
+// chunks of shares.
 #include "elements.cuh"
 #include "hopper.cuh"
 #include "requests.cuh"
@@ -10,7 +11,9 @@ constexpr int kLatent = LATENT, kWays = WAYS, kUnits = UNITS, kThreads = THREADS
 constexpr int kUnitsInRow = kLatent / 8, kGroups = kLatent / 256;  // a group's 32 units have one scale
 constexpr int kSharesInGroup = 32 / kUnits, kSharesInRow = kGroups * kSharesInGroup;
 constexpr int kSharesInBlock = kThreads / kWays;
-constexpr int kMostInFlight = kSharesInBlock < IN_FLIGHT ? kSharesInBlock : IN_FLIGHT;
+constexpr int kMostInFlight = IN_FLIGHT;
+constexpr int kMostFolds = kSharesInBlock < 32 ? 0 : 2;
+static_assert(kMostInFlight <= kSharesInBlock && kMostInFlight <= 32 >> kMostFolds, "see add_pieces");
 
 // A share's other units follow at steps of kSharesInGroup, so that neighbouring lanes read neighbouring ones.
 DEVICE u32 first_unit(u32 share) { return share / kSharesInGroup * 32 + share % kSharesInGroup; }
@@ -34,6 +37,20 @@ struct Params {
   bool qo_indptr_is_int64;
 };
 
+struct Job {
+  int request;
+  u32 first_slice;  // among those of all jobs in the list
+  int2 pieces;      // equal if the decode kernel wrote the result itself
+
+  DEVICE int piece_count() const { return pieces.y - pieces.x + 1; }
+
+  // Each fold halves the lanes that a way has in a warp, and doubles the slices that cover the request.
+  DEVICE int folds() const {
+    constexpr int kAtOnce = kWays * kMostInFlight;
+    return min(kMostFolds, (piece_count() > kAtOnce) + (piece_count() > 2 * kAtOnce));
+  }
+};
+
 struct alignas(16) Merged {
   float values[8 * kUnits], reference, sum;
 
@@ -49,36 +66,34 @@ struct alignas(16) Merged {
 
   // A thread loads kInFlight pieces before it uses any.
   template <int kInFlight>
-  DEVICE void add_pieces(const Params& p, int2 pieces, int first, u32 row, u32 unit) {
-    // Neighbouring lanes with the same pieces. Each of them loads the statistics of one.
-    constexpr int kLanes = kInFlight <= 2 ? 2 : kInFlight <= 4 ? 4 : kInFlight <= 8 ? 8 : 16;
-    const int rows = p.max_queries * p.heads, way = threadIdx.x / kSharesInBlock, lane = threadIdx.x % kLanes;
-    const int left = pieces.y - first - way;
+  DEVICE void add_pieces(const Params& p, int2 pieces, int first, int way, int ways, u32 row, u32 unit) {
+    // That many neighbouring lanes have the same pieces. Each of them loads the statistics of one.
+    const int rows = p.max_queries * p.heads, lane = threadIdx.x % kInFlight, left = pieces.y - first - way;
     const i64 at = i64(first + way) * rows + row;
     const i64 opening = first + way == pieces.x ? i64(p.opening_slots) * rows : 0;
-    const bool has_stats = lane < kInFlight && lane * kWays <= left;
     const float2 stats =
-        has_stats ? p.partial_stats[(at + (lane ? lane * kWays * rows : opening)) * kGroups + unit / 32]
-                  : float2{-kInfinity, 0};
+        lane * ways <= left
+            ? p.partial_stats[(at + (lane ? lane * ways * rows : opening)) * kGroups + unit / 32]
+            : float2{-kInfinity, 0};
     const uint4* source = p.partials + at * kUnitsInRow + unit;
     uint4 parts[kInFlight][kUnits];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
 #pragma unroll
       for (int j = 0; j < kUnits; ++j) {
-        parts[i][j] = i * kWays <= left
-                          ? source[(i ? i * kWays * rows : opening) * kUnitsInRow + j * kSharesInGroup]
+        parts[i][j] = i * ways <= left
+                          ? source[(i ? i * ways * rows : opening) * kUnitsInRow + j * kSharesInGroup]
                           : uint4{};
       }
     }
 
-    raise_to(fmaxf(reference, max_over_lanes<1, kLanes>(stats.x)));
+    raise_to(fmaxf(reference, max_over_lanes<1, kInFlight>(stats.x)));
     const float weight = exp2_fast(stats.x - reference);
-    sum += sum_over_lanes<1, kLanes>(weight);
+    sum += sum_over_lanes<1, kInFlight>(weight);
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * kWays > pieces.y) break;
-      const float factor = __shfl_sync(kAllLanes, weight * stats.y, i, kLanes);
+      if (first + i * ways > pieces.y) break;
+      const float factor = __shfl_sync(kAllLanes, weight * stats.y, i, kInFlight);
 #pragma unroll
       for (int j = 0; j < 4 * kUnits; ++j) {
         const float2 pair = unpack_pair<kFp16>((&parts[i][j / 4].x)[j % 4]);
@@ -88,14 +103,19 @@ struct alignas(16) Merged {
     }
   }
 
-  // Leaves the whole result with way 0: first across a warp's lanes, then across warps.
-  DEVICE void join_ways() {
-    if constexpr (kSharesInBlock < 32) {
-      raise_to(max_over_lanes<kSharesInBlock, 32>(reference));
-      sum = sum_over_lanes<kSharesInBlock, 32>(sum);
+  // Joins the ways in a warp, which each have `lanes` lanes.
+  DEVICE void join_lanes(int lanes) {
+#pragma unroll 1
+    for (; lanes < 32; lanes *= 2) {
+      raise_to(fmaxf(reference, __shfl_xor_sync(kAllLanes, reference, lanes)));
+      sum += __shfl_xor_sync(kAllLanes, sum, lanes);
 #pragma unroll
-      for (float& value : values) value = sum_over_lanes<kSharesInBlock, 32>(value);
+      for (float& value : values) value += __shfl_xor_sync(kAllLanes, value, lanes);
     }
+  }
+
+  // Leaves the whole result with way 0.
+  DEVICE void join_warps() {
     constexpr int kStride = kSharesInBlock < 32 ? 32 : kSharesInBlock;
     __shared__ Merged all[kThreads];
     __syncthreads();  // the previous round has been read
@@ -134,33 +154,29 @@ struct alignas(16) Merged {
   }
 };
 
-struct Job {
-  int request;
-  int2 pieces;  // equal if the decode kernel wrote the result itself
-};
-
-DEVICE void merge_chunk(const Params& p, const Job& job, u32 chunk) {
+DEVICE void merge_chunk(const Params& p, const Job& job, u32 slice, u32 chunk) {
   const Range queries = queries_of(p, job.request);
   const u32 shares = queries.count * p.heads * kSharesInRow;
-  if (job.pieces.x == job.pieces.y || chunk * kSharesInBlock >= shares) return;
-  const u32 index = chunk * kSharesInBlock + threadIdx.x % kSharesInBlock;
+  if (job.piece_count() == 1 || chunk * kSharesInBlock >= shares) return;
+  const int folds = job.folds(), lanes = 32 >> folds, lane = threadIdx.x % 32;
+  const int way = (threadIdx.x / kSharesInBlock << folds) + (lane >> (5 - folds));
+  const u32 index = chunk * kSharesInBlock + (threadIdx.x % kSharesInBlock & ~(32 - lanes)) + slice * lanes;
   const u32 row = min(index, shares - 1) / kSharesInRow, unit = first_unit(index % kSharesInRow);
   Merged merged = Merged::empty();
   // Instructions bound this kernel, and an absent piece costs nearly as many as a real one.
-  const int pieces = job.pieces.y - job.pieces.x + 1;
-  if (pieces <= 2 * kWays) {
-    merged.add_pieces<2>(p, job.pieces, job.pieces.x, row, unit);
-  } else if (kMostInFlight > 4 && pieces <= 4 * kWays) {
-    merged.add_pieces<4>(p, job.pieces, job.pieces.x, row, unit);
+  if (job.piece_count() <= 2 * kWays) {
+    merged.add_pieces<2>(p, job.pieces, job.pieces.x, way, kWays, row, unit);
+  } else if (kMostInFlight > 4 && job.piece_count() <= 4 * kWays) {
+    merged.add_pieces<4>(p, job.pieces, job.pieces.x, way, kWays, row, unit);
   } else {
 #pragma unroll 1
-    for (int first = job.pieces.x; first <= job.pieces.y; first += kWays * kMostInFlight)
-      merged.add_pieces<kMostInFlight>(p, job.pieces, first, row, unit);
+    for (int first = job.pieces.x; first <= job.pieces.y; first += kWays * kMostInFlight << folds)
+      merged.add_pieces<kMostInFlight>(p, job.pieces, first, way, kWays << folds, row, unit);
   }
-  if constexpr (kWays > 1) merged.join_ways();
+  merged.join_lanes(min(lanes, kSharesInBlock));
+  if constexpr (kWays > 1) merged.join_warps();
   const QueryRow place(p, row);
-  if (threadIdx.x < kSharesInBlock && index < shares)
-    merged.store(p, queries.start + place.query, place.head, unit);
+  if (way == 0 && index < shares) merged.store(p, queries.start + place.query, place.head, unit);
 }
 
 // The tokens of no request that follow this one. Those that come before all follow request -1.
@@ -180,40 +196,52 @@ DEVICE void clear_tokens(const Params& p, Range tokens, u32 chunk) {
   }
 }
 
-// Lists those of kThreads requests that are split or border on a gap, in their order, and counts them.
-DEVICE u32 list_jobs(const Params& p, int first, Job* jobs) {
+struct JobList {
+  Job jobs[kThreads];
+  u8 owners[kThreads << kMostFolds];  // of each slice: its place in `jobs`
+};
+
+// Lists those of kThreads requests that are split or border on a gap, and counts their slices.
+DEVICE u32 list_jobs(const Params& p, int first, JobList& list) {
   __shared__ u32 warp_counts[kThreads / 32];
   const int request = first + threadIdx.x, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const int2 pieces = request < p.batch ? __ldcg(p.pieces + request) : int2{};
+  Job job = {request, 0, request < p.batch ? __ldcg(p.pieces + request) : int2{}};
   const bool has_gap = p.qo_indptr && request < p.batch &&
                        (gap_after(p, request).count > 0 || (request == 0 && gap_after(p, -1).count > 0));
-  const u32 listed = __ballot_sync(kAllLanes, pieces.x != pieces.y || has_gap);
-  if (lane == 0) warp_counts[warp] = __popc(listed);
+  const u32 slices = u32(job.piece_count() > 1 || has_gap) << job.folds(), lanes_below = (1u << lane) - 1;
+#pragma unroll
+  for (int folds = 0; folds <= kMostFolds; ++folds)
+    job.first_slice += __popc(__ballot_sync(kAllLanes, slices == 1 << folds) & lanes_below) << folds;
+  if (lane == 31) warp_counts[warp] = job.first_slice + slices;
   __syncthreads();  // the counts are written, and the previous list has been read
   const u32 count = lane < kThreads / 32 ? warp_counts[lane] : 0;
-  const u32 place =
-      __reduce_add_sync(kAllLanes, lane < warp ? count : 0) + __popc(listed & ((1u << lane) - 1));
-  if (listed >> lane & 1) jobs[place] = {request, pieces};
+  job.first_slice += __reduce_add_sync(kAllLanes, lane < warp ? count : 0);
+  list.jobs[threadIdx.x] = job;
+#pragma unroll
+  for (int slice = 0; slice < 1 << kMostFolds; ++slice) {
+    if (slice < slices) list.owners[job.first_slice + slice] = threadIdx.x;
+  }
   __syncthreads();  // the list is whole
   return __reduce_add_sync(kAllLanes, count);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
     mla_merge(const __grid_constant__ Params p) {
-  __shared__ Job jobs[kThreads];
+  __shared__ JobList list;
   let_next_kernel_start();
   wait_for_previous_kernel();
   u32 item = blockIdx.x;
 #pragma unroll 1
   for (int first = 0; first < p.batch; first += kThreads) {
-    const u32 items = list_jobs(p, first, jobs) * p.chunks;
+    const u32 items = list_jobs(p, first, list) * p.chunks;
 #pragma unroll 1
     for (; item < items; item += gridDim.x) {
-      const Job& job = jobs[item / p.chunks];
-      const u32 chunk = item % p.chunks;
-      merge_chunk(p, job, chunk);
-      if (p.qo_indptr && job.request == 0) clear_tokens(p, gap_after(p, -1), chunk);
-      if (p.qo_indptr) clear_tokens(p, gap_after(p, job.request), chunk);
+      const Job& job = list.jobs[list.owners[item / p.chunks]];
+      const u32 slice = item / p.chunks - job.first_slice, chunk = item % p.chunks;
+      merge_chunk(p, job, slice, chunk);
+      if (!p.qo_indptr || slice > 0) continue;
+      if (job.request == 0) clear_tokens(p, gap_after(p, -1), chunk);
+      clear_tokens(p, gap_after(p, job.request), chunk);
     }
     item -= items;
   }
