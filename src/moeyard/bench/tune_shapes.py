@@ -33,7 +33,7 @@ _PROJECTIONS = (
 )
 _DENSE_ROWS = (1, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 400, 1024, 2048, 4096)
 _EXPERT_ROWS = (2, 4, 8, 16, 24, 32, 48, 64, 128, 256, 1024)
-# Experts, grouping, uneven routing, and the buffer's rows for each expected one. Shapes take these in turn.
+# Experts, grouping, uneven routing, and the buffer's rows for each expected one. Sizes take two each, in turn.
 _VARIATIONS: tuple[tuple[int, Grouping, bool, int], ...] = (
     (32, "offsets", False, 0),
     (32, "offsets", True, 0),
@@ -154,12 +154,13 @@ def standard_shapes(
     for index, (n, k) in enumerate(_GATED_FAMILIES if gated else _EXPERT_FAMILIES + _PROJECTIONS):
         # Every other row count, since more families teach a model more than closer rows do.
         yield from (Shape(rows, n, k, **kind) for rows in _DENSE_ROWS[index % 2 :: 2])
-    variations = itertools.cycle(_VARIATIONS)
+    variations = itertools.pairwise(itertools.cycle(_VARIATIONS))
     for n, k in _GATED_FAMILIES if gated else _EXPERT_FAMILIES:
         shapes = [Shape(1, n, k, top_k, "offsets", **kind) for top_k in _TOP_KS]
-        for rows, (experts, grouping, uneven, room) in zip(_EXPERT_ROWS, variations, strict=False):
-            capacity = room * rows * (experts if grouping == "offsets" else 1)
-            shapes.append(Shape(rows, n, k, experts, grouping, capacity, uneven, **kind))
+        for rows, pair in zip(_EXPERT_ROWS, variations, strict=False):
+            for experts, grouping, uneven, room in pair:
+                capacity = room * rows * (experts if grouping == "offsets" else 1)
+                shapes.append(Shape(rows, n, k, experts, grouping, capacity, uneven, **kind))
         yield from sorted(shapes, key=lambda shape: shape.experts)  # neighbours share their weights
 
 

@@ -1,6 +1,7 @@
 """Trains models on a table of timings, and rates their picks on shapes that they have not seen."""
 
 import collections
+import dataclasses
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -21,13 +22,16 @@ Efficiencies = dict[str, list[float]]  # best time / picked time on each shape, 
 
 
 class Sample(NamedTuple):
-    """The candidates of one shape that were timed, passed their check, and are still legal."""
-
     shape: AnyShape
     kind: str
-    times_us: dict[str, float]
-    features: np.ndarray
+    times_us: dict[str, float]  # of the candidates that were timed, passed their check, and are still legal
+    features: np.ndarray  # of each of `candidates`
     analytic: str
+    candidates: Sequence[str] = ()  # all that are legal
+
+    @property
+    def timed_features(self) -> np.ndarray:
+        return self.features[[*map(self.candidates.index, self.times_us)]]
 
 
 def samples_by_engine(table: Table) -> dict[Engine, list[Sample]]:
@@ -35,19 +39,12 @@ def samples_by_engine(table: Table) -> dict[Engine, list[Sample]]:
     found = collections.defaultdict(list)
     for shape, times in table.times_us.items():
         problem = shape.problem(info)
-        timed = {
-            each: time
-            for each in selector.candidates(backend, problem, info)
-            if (time := times.get(str(each)))
-        }
-        if timed:
-            sample = Sample(
-                shape,
-                selector.kind_of(problem),
-                {str(config): time for config, time in timed.items()},
-                selector.features(backend, problem, list(timed), info),
-                str(selector.analytic(backend, problem, info)),
-            )
+        configs = selector.candidates(backend, problem, info)
+        names = [*map(str, configs)]
+        if timed := {name: time for name in names if (time := times.get(name))}:
+            features = selector.features(backend, problem, configs, info)
+            analytic = str(selector.analytic(backend, problem, info))
+            sample = Sample(shape, selector.kind_of(problem), timed, features, analytic, names)
             found[selector.engine_for(backend, problem)].append(sample)
     if not found:
         raise ValueError("the table has no timing of a configuration that this release offers")
@@ -57,17 +54,19 @@ def samples_by_engine(table: Table) -> dict[Engine, list[Sample]]:
 def train(
     table: Table, engine: Engine, samples: Sequence[Sample], rounds: int, start: Model | None = None
 ) -> Model:
-    features = [sample.features for sample in samples]
+    features = [sample.timed_features for sample in samples]
     times = [np.array(list(sample.times_us.values())) for sample in samples]
     kinds, families = {each.kind for each in samples}, {each.shape.family for each in samples}
+    spec = ModelSpec.of(engine, table.backend, table.kernel_version, table.info.arch)
     if start:
         kinds, families = kinds.union(start.kinds), families.union(start.families)
-    spec = ModelSpec.of(engine, table.backend, table.kernel_version, table.info.arch)
-    return Model(spec, sorted(kinds), sorted(families), fit(engine, features, times, rounds, start))
+        spec = dataclasses.replace(spec, feature_names=start.spec.feature_names)
+    booster = fit(engine, features, times, rounds, start)
+    return Model(spec, sorted(kinds), sorted(families), booster, spec.columns_in(engine))
 
 
 def cross_validated(
-    table: Table, engine: Engine, samples: Sequence[Sample], rounds: int
+    table: Table, engine: Engine, samples: Sequence[Sample], rounds: int, any_candidate: bool = False
 ) -> Iterator[tuple[Sample, str]]:
     """Each shape with the pick of a model that saw no shape of its family: (N, K), or (heads, context)."""
     families = sorted({sample.shape.family for sample in samples})
@@ -77,18 +76,24 @@ def cross_validated(
         )
     for fold in range(min(FOLDS, len(families))):
         others = [sample for sample in samples if sample.shape.family not in families[fold::FOLDS]]
-        yield from held_out(train(table, engine, others, rounds), samples)
+        yield from held_out(train(table, engine, others, rounds), samples, any_candidate)
 
 
-def held_out(model: Model, samples: Sequence[Sample]) -> Iterator[tuple[Sample, str]]:
-    """The model's pick for each shape whose family it was not trained on."""
+def held_out(
+    model: Model, samples: Sequence[Sample], any_candidate: bool = False
+) -> Iterator[tuple[Sample, str]]:
+    """The model's pick for each shape whose family it was not trained on: a timed candidate, or any."""
     for sample in samples:
-        if sample.shape.family not in model.families:
-            yield sample, list(sample.times_us)[model.predict_us(sample.features).argmin()]
+        if sample.shape.family in model.families:
+            continue
+        if any_candidate:
+            yield sample, sample.candidates[model.fastest(sample.features)]
+        else:
+            yield sample, list(sample.times_us)[model.fastest(sample.timed_features)]
 
 
 def efficiencies(picks: Sequence[tuple[Sample, str]], retime: Retimer | None = None) -> Efficiencies:
-    """A baseline is rated on the shapes where its configuration was timed."""
+    """A baseline is rated on the shapes where its configuration was timed, or can be timed again."""
     totals: dict[str, float] = collections.defaultdict(float)
     for sample, _ in picks:
         least = min(sample.times_us.values())
@@ -102,7 +107,7 @@ def efficiencies(picks: Sequence[tuple[Sample, str]], retime: Retimer | None = N
         best = min(sample.times_us, key=sample.times_us.__getitem__)
         times = sample.times_us
         if retime:  # the least of many noisy times is too low
-            again = retime(sample.shape, {best, *pickers.values()} & times.keys())
+            again = retime(sample.shape, {best, *pickers.values()} & {*times, *sample.candidates})
             times = {config: time for config, time in again.items() if time}
         for picker, config in pickers.items():
             if config in times:

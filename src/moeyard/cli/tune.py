@@ -136,10 +136,10 @@ def evaluate(
     for each, samples in _samples(timings, engine, model_file).items():
         if model_file:
             loaded = model.load(model_file, each, timings.backend, timings.info.arch)
-            if not (picks := list(training.held_out(loaded, samples))):
+            if not (picks := list(training.held_out(loaded, samples, retime))):
                 raise ValueError(f"{model_file} was trained on every family of {table}; none is held out")
         else:
-            picks = list(training.cross_validated(timings, each, samples, rounds))
+            picks = list(training.cross_validated(timings, each, samples, rounds, retime))
         rated[each.name] = training.efficiencies(picks, retimer)
     _report(timings, rated, [], json)
     if plot:

@@ -1,27 +1,21 @@
 """`gemm` and `grouped_gemm`: validate, allocate, choose, launch."""
 
 import functools
-import importlib
 import warnings
-from types import ModuleType
 
 import torch
 
 from moeyard.formats.tensor import QuantizedTensor
 from moeyard.matmul import reference, selection
-from moeyard.matmul.space import HALF_FORMATS, Config, Grouping, Operands, Output, Problem
+from moeyard.matmul.space import Config, Grouping, Operands, Output, Problem
 from moeyard.matmul.weight import PackedWeight
 from moeyard.runtime import dump
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.backends import choose_backend
 from moeyard.runtime.checks import (
     FLOAT_DTYPES,
-    HALF_DTYPES,
     INDEX_DTYPES,
-    check_choice,
     check_int,
-    check_limit,
-    check_shape,
     check_tensor,
     with_aligned_rows,
 )
@@ -147,7 +141,7 @@ def prepare(
 def resolve_backend(problem: Problem, device: torch.device, named: str | None) -> str:
     info = device_info(device)
     return choose_backend(
-        "gemm", named, device, lambda name: _module(name, "space").why_unsupported(problem, info)
+        "gemm", named, device, lambda name: selection.space_of(name).why_unsupported(problem, info)
     )
 
 
@@ -164,56 +158,15 @@ def run(problem: Problem, operands: Operands, named: str | None, config: str | N
     else:
         chosen = _choose_config(backend, problem, device_info(operands.w.device), config)
         dump.note(config=str(chosen))
-        _module(backend, "gemm").run(problem, operands, chosen)
+        selection.backend_module(backend, "gemm").run(problem, operands, chosen)
 
 
 @functools.lru_cache(maxsize=4096)
 def _choose_config(backend: str, problem: Problem, info: DeviceInfo, text: str | None) -> Config:
-    space = _module(backend, "space")
+    space = selection.space_of(backend)
     if text is not None:
         for candidate in space.candidates(problem, info):
             if str(candidate) == text:
                 return candidate
         warnings.warn(f"config {text!r} is retired or does not fit this call; choosing another", stacklevel=4)
     return selection.choose(backend, problem, info).config
-
-
-@functools.cache
-def _module(backend: str, name: str) -> ModuleType:
-    """Backends are imported on first use, and never when they are disabled."""
-    return importlib.import_module(f"moeyard.matmul.{backend}.{name}")
-
-
-def _check_weight(w: object, grouping: Grouping) -> None:
-    if not isinstance(w, PackedWeight):
-        raise TypeError(f"w is a {type(w).__name__}; expected what pack_weight() returns")
-    if (len(w.shape) == 2) != (grouping == "dense"):
-        raise ValueError(f"w has shape {list(w.shape)}; gemm takes [N, K] and grouped_gemm takes [E, N, K]")
-
-
-def _split_activations(
-    a: Activations, shape: tuple[int | str, ...], device: torch.device
-) -> tuple[torch.Tensor, torch.Tensor | None, str]:
-    if isinstance(a, QuantizedTensor):
-        check_shape("a", a.shape, shape)
-        check_tensor("a", a.data, device=device)
-        parts = a.data, a.scales.detach(), a.format
-    else:
-        check_tensor("a", a, shape=shape, dtypes=HALF_DTYPES, device=device)
-        parts = a, None, HALF_FORMATS[a.dtype]  # type: ignore[assignment]
-    check_limit("a", a.shape[:-1].numel(), "rows", MAX_ROWS)
-    return parts
-
-
-def _checked_output(
-    out: torch.Tensor | None, dtype: torch.dtype | None, shape: tuple[int, ...], device: torch.device
-) -> torch.Tensor:
-    if dtype is not None:
-        check_choice("out_dtype", dtype, FLOAT_DTYPES)
-    if out is None:
-        return torch.empty(shape, dtype=dtype or torch.bfloat16, device=device)
-    check_tensor("out", out, shape=shape, dtypes=(dtype,) if dtype else FLOAT_DTYPES, device=device)
-    repeats = any(size > 1 and stride == 0 for size, stride in zip(shape, out.stride(), strict=True))
-    if out.numel() and (repeats or (out.stride(-1) != 1 and shape[-1] > 1)):
-        raise ValueError(f"out has strides {out.stride()}; expected dense rows that do not overlap")
-    return out

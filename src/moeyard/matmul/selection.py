@@ -32,12 +32,10 @@ class GemmSelector(Selector[Problem, Config]):
 
     def estimates_us(
         self, backend: str, problem: Problem, configs: Sequence[Any], info: DeviceInfo
-    ) -> list[float] | None:
+    ) -> np.ndarray | None:
         if backend != "native":
             return None
-        from moeyard.matmul.native.cost import estimated_us
-
-        return [estimated_us(problem, config, info) for config in configs]
+        return backend_module(backend, "cost").estimates_us(problem, configs, info)
 
     def engine_for(self, backend: str, problem: Problem) -> Engine:
         if problem.grouping != "dense":
@@ -51,7 +49,7 @@ class GemmSelector(Selector[Problem, Config]):
             rows=problem.expected_rows,
             n=problem.n,
             k=problem.k,
-            groups=problem.experts,
+            groups=min(problem.experts, problem.m) if problem.grouping == "offsets" else problem.experts,
             capacity=problem.m * (problem.experts if problem.grouping == "counts" else 1),
             a_row_bytes=row_bytes(problem.a_format, problem.k),
             w_row_bytes=row_bytes(problem.w_format, problem.k),
@@ -59,10 +57,13 @@ class GemmSelector(Selector[Problem, Config]):
             traits={name: getattr(problem, name) for name in ("a_format", "w_format", "output")}
             | {"grouping": _grouping(problem)},
         )
-        # A tiling does not depend on the sizes, so all shapes share the remembered ones.
-        sizeless = problem._replace(m=0, n=0, k=0, expected_rows=0)
-        tiling = _native_tiling if backend == "native" else _triton_tiling
-        return self.engine_for(backend, problem).encode(work, [tiling(sizeless, c) for c in configs], info)
+        engine = self.engine_for(backend, problem)
+        if backend == "native":
+            known = _coded_native(engine, space_of(backend).representative(problem), info)
+            coded = [known[config] for config in configs]
+        else:
+            coded = [_coded_triton(engine, problem.sizeless, config) for config in configs]
+        return engine.encode(work, coded, info, self.estimates_us(backend, problem, configs, info))
 
     def kind_of(self, problem: Problem) -> str:
         out = str(problem.out_dtype).removeprefix("torch.")
@@ -84,18 +85,35 @@ def _grouping(problem: Problem) -> str:
     return "gathered" if problem.gathered else problem.grouping
 
 
+@functools.cache
+def backend_module(backend: str, name: str) -> ModuleType:
+    """Backends are imported on first use, and never when they are disabled."""
+    return importlib.import_module(f"moeyard.matmul.{backend}.{name}")
+
+
 def space_of(backend: str) -> ModuleType:
-    return importlib.import_module(f"moeyard.matmul.{backend}.space")
+    return backend_module(backend, "space")
+
+
+@functools.cache
+def _coded_native(engine: Engine, problem: Problem, info: DeviceInfo) -> dict[Config, np.ndarray]:
+    configs = space_of("native").fitting(problem, info)
+    return {config: engine.coded(_native_tiling(problem, config)) for config in configs}
 
 
 @functools.lru_cache(maxsize=8192)
+def _coded_triton(engine: Engine, problem: Problem, config: "TritonConfig") -> np.ndarray:
+    return engine.coded(_triton_tiling(problem, config))
+
+
 def _native_tiling(problem: Problem, config: "NativeConfig") -> Tiling:
-    from moeyard.matmul.native.config import shared_bytes
+    from moeyard.matmul.native.config import shared_bytes, width_step
     from moeyard.matmul.native.route import route_for
 
     is_split = config.slices > 1
     return Tiling(
         rows=config.tokens,
+        row_step=width_step(problem, config),
         columns=config.tile_strips * STRIP_ROWS,
         depth=PANEL_K,
         warps=4 * config.consumers,
@@ -114,13 +132,13 @@ def _native_tiling(problem: Problem, config: "NativeConfig") -> Tiling:
     )
 
 
-@functools.lru_cache(maxsize=8192)
 def _triton_tiling(problem: Problem, config: "TritonConfig") -> Tiling:
     from moeyard.matmul.triton.space import shared_bytes
 
     is_split = config.split_k > 1
     return Tiling(
         rows=config.block_m,
+        row_step=config.block_m,
         columns=config.block_n,
         depth=config.block_k,
         warps=config.warps,

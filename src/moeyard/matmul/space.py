@@ -34,6 +34,11 @@ class Problem(NamedTuple):
     gathered: bool = False  # the rows come through `Operands.sources`; only on the native backend
 
     @property
+    def sizeless(self) -> "Problem":
+        """A key for what does not depend on the sizes."""
+        return self._replace(m=0, n=0, k=0, expected_rows=0)
+
+    @property
     def flops(self) -> int:
         return 2 * self.experts * self.expected_rows * self.n * self.k
 

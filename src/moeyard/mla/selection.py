@@ -63,7 +63,7 @@ class MLASelector(Selector[Problem, Config]):
             )
             for each in configs
         ]
-        return ENGINE.encode(work, tilings, info)
+        return ENGINE.encode(work, [*map(ENGINE.coded, tilings)], info)
 
     def kind_of(self, problem: Problem) -> str:
         case, pages = problem.case, "whole tiles" if problem.has_whole_tiles else "parts of tiles"

@@ -1,6 +1,7 @@
 """Feature engines, which turn a problem, a candidate and a device into the numbers that a model reads.
 
-A stored model knows a feature by its name. So a feature whose meaning changes gets a new name, and any
+A stored model knows a feature by its name, and reads only those that it knows. So a feature is never
+removed, one with another meaning gets another name, and any
 change to an engine's features or vocabularies raises its version and those of the engines derived from it.
 """
 
@@ -15,6 +16,9 @@ from moeyard.runtime.device import DeviceInfo
 from moeyard.select.encodings import GEMM_VOCABULARIES, GROUPING, MLA_VOCABULARIES, Vocabulary
 
 _WIDEST_ACCESS = 16  # bytes, for one thread
+_UNEVEN_SHARES = tuple(sixteenths / 8 for sixteenths in range(1, 16, 2))  # from none to twice the mean
+_DECODE_ROWS, _START_DEPTH = 64, 512
+_BALANCED_ROWS = 96  # below which memory bounds a product
 
 Number = Any  # one candidate's value, or inside an engine an array with that of each
 
@@ -37,6 +41,7 @@ class Tiling(NamedTuple):
     """A candidate for a product, in terms that every kernel shares."""
 
     rows: Number
+    row_step: Number  # a tile that is not full multiplies a multiple of this many rows
     columns: Number
     depth: Number
     warps: Number
@@ -72,8 +77,13 @@ class AttentionTiling(NamedTuple):
     traits: dict[str, Any]  # categories, and the engine's `settings`
 
 
+def usable_sms(cluster: Number, info: DeviceInfo) -> Number:
+    """Clusters cannot span the GPU's groups of SMs, so large ones leave some unused."""
+    return np.where(cluster <= 2, info.sm_count, max(info.sm_count * 10 // 11, 1))
+
+
 class Engine:
-    """The base. A row of features has the engine's numbers, its settings and then its categories."""
+    """The base. A row of features has the engine's numbers, the estimate, its settings and then its categories."""
 
     name: ClassVar[str]
     version: ClassVar[int]
@@ -88,26 +98,37 @@ class Engine:
     def feature_names(self) -> tuple[str, ...]:
         # The names come from the code that computes the values, so the two cannot disagree.
         work, tiling = (each(*[1] * (len(each._fields) - 1), {}) for each in self.inputs)
-        return (*self.numbers(work, tiling, DeviceInfo("", "", 1, 1, 1)), *self.settings, *self.categories)
+        numbers = self.numbers(work, tiling, DeviceInfo("", "", 1, 1, 1))
+        return (*numbers, "estimate_over_least", *self.settings, *self.categories)
 
     @property
     def categories(self) -> list[str]:
         return [vocabulary.category for vocabulary in self.vocabularies]
 
-    def encode(self, work: Any, tilings: Sequence[Any], info: DeviceInfo) -> np.ndarray:
-        """One row for each candidate. They are computed together, since a call waits for them."""
-        *sizes, traits = zip(*tilings, strict=True)
-        columns = list(self.numbers(work, self.inputs[1](*np.array(sizes, np.float64), {}), info).values())
-        columns += [[each[name] for each in traits] for name in self.settings]
-        for vocabulary in self.vocabularies:
-            name, code = vocabulary.category, vocabulary.code
-            columns.append(
-                code(work.traits[name]) if name in work.traits else [code(each[name]) for each in traits]
-            )
-        features = np.empty((len(tilings), len(columns)))
+    def coded(self, tiling: Any) -> np.ndarray:
+        """A candidate as numbers: its sizes, settings and categories. It does not depend on the problem's sizes."""
+        *sizes, traits = tiling
+        codes = [
+            each.code(traits[each.category]) if each.category in traits else np.nan
+            for each in self.vocabularies
+        ]
+        return np.array([*sizes, *(traits[name] for name in self.settings), *codes], np.float64)
+
+    def encode(
+        self, work: Any, coded: Sequence[np.ndarray], info: DeviceInfo, estimates_us: np.ndarray | None = None
+    ) -> np.ndarray:
+        """One row for each of a problem's candidates. A call waits for them, so they are computed together."""
+        known, sizes = np.array(coded).T.copy(), len(self.inputs[1]._fields) - 1
+        columns = list(self.numbers(work, self.inputs[1](*known[:sizes], {}), info).values())
+        columns.append(1 if estimates_us is None else estimates_us / estimates_us.min())
+        columns.extend(known[sizes:])
+        for place, vocabulary in enumerate(self.vocabularies, -len(self.vocabularies)):
+            if np.isnan(columns[place][0]):  # not the candidate's, so the problem's
+                columns[place] = vocabulary.code(work.traits[vocabulary.category])
+        features = np.empty((len(columns), len(coded)))
         for place, column in enumerate(columns):
-            features[:, place] = column
-        return features
+            features[place] = column
+        return features.T
 
     def numbers(self, work: Any, tiling: Any, info: DeviceInfo) -> dict[str, Number]:
         raise NotImplementedError
@@ -135,7 +156,7 @@ class Engine:
 
 class DenseEngine(Engine):
     name = "dense"
-    version = 1
+    version = 2
     vocabularies: ClassVar[tuple[Vocabulary, ...]] = GEMM_VOCABULARIES
     inputs = Work, Tiling
 
@@ -170,14 +191,59 @@ class DenseEngine(Engine):
             "products_per_sm": depth_per_sm * tiling.rows * tiling.columns,
             "loaded_bytes_per_sm": depth_per_sm * tile_bytes / work.k,
             **self.hardware(tiling, info),
+            "cluster": tiling.blocks_along_k * tiling.multicast,
+            "warps_per_sm": tiling.warps * tiling.blocks_per_sm,
+            "columns_per_warp": tiling.columns * tiling.slices_in_block / tiling.warps,
+            "columns_in_flight": tiling.columns
+            * tiling.slices_in_block
+            * tiling.stages
+            * tiling.blocks_per_sm,
+            "rows_over_tile": work.rows / tiling.rows,
+            "steps_over_stages": steps / tiling.stages,
+            **self.busiest_sm("even", (1.0,), work, tiling, info),
         }
+
+    @staticmethod
+    def busiest_sm(
+        name: str, shares: Sequence[float], work: Work, tiling: Tiling, info: DeviceInfo
+    ) -> dict[str, Number]:
+        """Its work over a fair share, if the groups have these shares of the expected rows.
+
+        Trees cannot multiply, and such ratios mean the same for every shape.
+        """
+        rows = np.ceil(work.rows * np.array(shares))[:, None]
+        row_tiles = np.ceil(rows / tiling.rows).sum(axis=0) / len(shares)
+        width = np.ceil(rows / tiling.row_step).sum(axis=0) * tiling.row_step / (row_tiles * len(shares))
+        cluster, slices = tiling.blocks_along_k * tiling.multicast, tiling.slices_in_block
+        blocks = work.groups * row_tiles * np.ceil(work.n / (tiling.columns * tiling.multicast)) * cluster
+        load = blocks / usable_sms(cluster, info)
+        depth = np.ceil(work.k / (tiling.depth * tiling.blocks_along_k * slices)) * (tiling.depth * slices)
+        passes = np.ceil(load) * (info.sm_count / (work.groups * work.n * work.k))
+        weights = passes * depth * tiling.columns
+        found = {
+            "row_tiles": row_tiles,
+            "blocks_on_sm": load,
+            "sm_fill": load / np.ceil(load),
+            "weight_share": weights,
+            "product_share": weights * width / work.rows,
+            # Decoding a weight, and starting a tile, cost as much as so many more rows, and so much more depth.
+            "step_share": weights * (width + _DECODE_ROWS) / (work.rows + _DECODE_ROWS),
+            "tile_share": weights
+            * (1 + _START_DEPTH / depth)
+            * np.maximum(width, _BALANCED_ROWS)
+            / ((1 + _START_DEPTH / work.k) * max(work.rows, _BALANCED_ROWS)),
+            "load_share": weights
+            * (1 + tiling.rows * work.a_row_bytes / (tiling.columns * work.w_row_bytes))
+            / (1 + work.rows * work.a_row_bytes / (work.n * work.w_row_bytes)),
+        }
+        return {f"{name}_{key}": value for key, value in found.items()}
 
 
 class VectorWidthEngine(DenseEngine):
     """For kernels whose threads load and store for themselves, as widely as their shares allow."""
 
     name = "vector_width"
-    version = 1
+    version = 2
 
     def numbers(self, work: Work, tiling: Tiling, info: DeviceInfo) -> dict[str, Number]:
         def width(tile_bytes: Number, alignment: int = _WIDEST_ACCESS) -> Number:
@@ -194,7 +260,7 @@ class VectorWidthEngine(DenseEngine):
 
 class GroupedEngine(DenseEngine):
     name = "grouped"
-    version = 2
+    version = 3
     vocabularies = (*DenseEngine.vocabularies, GROUPING)
 
     def numbers(self, work: Work, tiling: Tiling, info: DeviceInfo) -> dict[str, Number]:
@@ -203,12 +269,13 @@ class GroupedEngine(DenseEngine):
             "buffer_fill": work.groups * work.rows / work.capacity,
             # Uneven routing spills into another tile when this is small.
             "spare_rows_share": -work.rows % tiling.rows / work.rows,
+            **self.busiest_sm("uneven", _UNEVEN_SHARES, work, tiling, info),
         }
 
 
 class AttentionEngine(Engine):
     name = "mla"
-    version = 1
+    version = 2
     vocabularies = MLA_VOCABULARIES
     inputs = AttentionWork, AttentionTiling
 

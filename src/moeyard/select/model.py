@@ -15,21 +15,28 @@ from moeyard.select.features import Engine
 from moeyard.select.files import UnusableFileError, read_document, write_document
 from moeyard.select.spec import ModelSpec, encoding_accepted
 
-ROUNDS = 180
+ROUNDS = 270
 _PARAMETERS = {
     "objective": "regression",
-    "learning_rate": 0.1,
+    "learning_rate": 0.08,
     "num_leaves": 31,
     "min_data_in_leaf": 5,
     "min_data_in_bin": 1,
     "min_data_per_group": 5,
+    "feature_fraction": 0.5,
     "deterministic": True,
     "force_row_wise": True,
     "num_threads": 1,
     "verbosity": -1,
 }
-_LEVEL_PARAMETERS = _PARAMETERS | {"learning_rate": 0.3, "num_leaves": 8, "min_data_in_leaf": 2}
-_ROUNDS_PER_LEVEL_ROUND = 6
+_LEVEL_PARAMETERS = _PARAMETERS | {
+    "learning_rate": 0.3,
+    "num_leaves": 8,
+    "min_data_in_leaf": 2,
+    "feature_fraction": 1,
+}
+_ROUNDS_PER_LEVEL_ROUND = 9
+_FIRST_TREES, _SHORTLIST = 30, 24
 
 
 @dataclass(frozen=True)
@@ -38,9 +45,18 @@ class Model:
     kinds: list[str]  # of problem that it was trained on; it serves no others
     families: list[str]  # of shape that it was trained on, which a fair evaluation leaves out
     booster: Any
+    columns: list[int]  # of the engine's features. A model from an earlier release knows only some
 
     def predict_us(self, features: np.ndarray) -> np.ndarray:
-        return np.exp(self.booster.predict(features, num_threads=1))
+        return np.exp(self.booster.predict(features[:, self.columns], num_threads=1))
+
+    def fastest(self, features: np.ndarray) -> int:
+        """The row with the least predicted time. To save time, the first trees rule out the slow ones."""
+        rows = np.arange(len(features))
+        if len(rows) > 2 * _SHORTLIST:
+            rough = self.booster.predict(features[:, self.columns], num_iteration=_FIRST_TREES, num_threads=1)
+            rows = np.argsort(rough, kind="stable")[:_SHORTLIST]
+        return int(rows[self.predict_us(features[rows]).argmin()])
 
 
 def file_name(engine: Engine, backend: str, arch: str) -> str:
@@ -60,27 +76,33 @@ def fit(
     trees learn that, above all among the fast candidates, and the last few add each shape's level.
     """
     lightgbm, booster = _lightgbm(), start.booster if start else None
-    logs = [np.log(times) for times in times_us]
-    weights = [(times.min() / times) ** 2 for times in times_us]
+    names = start.spec.feature_names if start else list(engine.feature_names)
+    features = [rows[:, start.columns] for rows in features] if start else features
+    all_rows, logs = np.concatenate(features), np.log(np.concatenate(times_us))
+    weights = np.concatenate([times.min() / times for times in times_us])
+    shape_of_row = np.repeat(np.arange(len(features)), [*map(len, features)])
 
-    def missing_levels() -> np.ndarray:
-        found = [booster.predict(rows, num_threads=1) if booster else 0 for rows in features]
-        return np.array([np.average(y - f, weights=w) for y, f, w in zip(logs, found, weights, strict=True)])
+    def missing_levels(predicted: np.ndarray) -> np.ndarray:
+        return np.bincount(shape_of_row, weights * (logs - predicted)) / np.bincount(shape_of_row, weights)
 
-    def trained(parameters: Any, count: int, rows: np.ndarray, labels: np.ndarray, weight: Any = None) -> Any:
-        names = {"feature_name": list(engine.feature_names), "categorical_feature": engine.categories}
-        data = lightgbm.Dataset(rows, labels, weight=weight, free_raw_data=False, **names)
+    def error_within_shapes(predicted: np.ndarray, _: Any) -> tuple[np.ndarray, np.ndarray]:
+        return weights * (predicted + missing_levels(predicted)[shape_of_row] - logs), weights
+
+    def trained(parameters: Any, count: int, rows: np.ndarray, labels: np.ndarray) -> Any:
+        categories = [name for name in engine.categories if name in names]
+        data = lightgbm.Dataset(
+            rows, labels, feature_name=names, categorical_feature=categories, free_raw_data=False
+        )
         return lightgbm.train(parameters, data, count, init_model=booster)
 
-    level_rounds, levels = rounds // _ROUNDS_PER_LEVEL_ROUND, missing_levels()
-    centred = [y - level + levels.mean() for y, level in zip(logs, levels, strict=True)]
-    booster = trained(_PARAMETERS, rounds - level_rounds, *map(np.concatenate, (features, centred, weights)))
+    level_rounds = rounds // _ROUNDS_PER_LEVEL_ROUND
+    booster = trained(_PARAMETERS | {"objective": error_within_shapes}, rounds - level_rounds, all_rows, logs)
     if not level_rounds:
         return booster
     # These trees see nothing in which two candidates differ, so they change no choice.
     is_shared = np.all([(rows == rows[0]).all(axis=0) for rows in features], axis=0)
     shapes = np.array([rows[0] for rows in features]) * is_shared
-    labels = booster.predict(shapes, num_threads=1) + missing_levels()
+    labels = booster.predict(shapes, num_threads=1) + missing_levels(booster.predict(all_rows, num_threads=1))
     return trained(_LEVEL_PARAMETERS, level_rounds, shapes, labels)
 
 
@@ -113,7 +135,7 @@ def load(path: Path, engine: Engine, backend: str, arch: str) -> Model:
         booster = _lightgbm().Booster(model_str=trees)
     except Exception as error:  # LightGBM's own error derives from nothing narrower
         raise UnusableFileError(path, str(error)) from None
-    return Model(spec, kinds, families, booster)
+    return Model(spec, kinds, families, booster, spec.columns_in(engine))
 
 
 def _digest(body: dict[str, Any]) -> str:

@@ -62,7 +62,7 @@ class Selector(ABC, Generic[Problem, Config]):
 
     def estimates_us(
         self, backend: str, problem: Problem, configs: Sequence[Config], info: DeviceInfo
-    ) -> list[float] | None:
+    ) -> np.ndarray | None:
         """The analytic rule's times, if it predicts any."""
         return None
 
@@ -72,8 +72,7 @@ class Selector(ABC, Generic[Problem, Config]):
             return Choice(pinned, "pin")
         model = self.serving_model(backend, problem, info, named)
         if model and (configs := self.candidates(backend, problem, info)):
-            times = model.predict_us(self.features(backend, problem, configs, info))
-            return Choice(configs[int(times.argmin())], "model")
+            return Choice(configs[model.fastest(self.features(backend, problem, configs, info))], "model")
         return Choice(self.analytic(backend, problem, info), "analytic")
 
     def serving_model(
@@ -91,11 +90,12 @@ class Selector(ABC, Generic[Problem, Config]):
     ) -> list[tuple[Config, float | None]]:
         """The candidates with their predicted times, fastest first; as listed, if nothing predicts any."""
         configs = self.candidates(backend, problem, info)
+        times: np.ndarray | None
         if model:
-            times = model.predict_us(self.features(backend, problem, configs, info)).tolist()
+            times = model.predict_us(self.features(backend, problem, configs, info))
         elif (times := self.estimates_us(backend, problem, configs, info)) is None:
             return [(config, None) for config in configs]
-        return [(configs[index], times[index]) for index in np.argsort(times, kind="stable")]
+        return [(configs[index], float(times[index])) for index in np.argsort(times, kind="stable")]
 
     def pin_key(self, backend: str, problem: Problem, info: DeviceInfo) -> PinKey:
         return PinKey(info.name, backend, self.kind_of(problem), self.shape_of(problem))

@@ -21,6 +21,9 @@ class ModelSpec:
         names = list(engine.feature_names)
         return cls(engine.name, engine.version, names, vocabularies, backend, kernel_version, arch)
 
+    def columns_in(self, engine: Engine) -> list[int]:
+        return [engine.feature_names.index(name) for name in self.feature_names]
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -43,7 +46,7 @@ def encoding_accepted(spec: ModelSpec, engine: Engine, arch: str) -> Verdict:
         return Verdict(f"it is for the {spec.engine} engine, not {engine.name}")
     if spec.encoding_version > engine.version:
         return Verdict(f"its encoding, version {spec.encoding_version}, is from a later release")
-    if tuple(spec.feature_names) != engine.feature_names:
+    if spec.feature_names != [name for name in engine.feature_names if name in spec.feature_names]:
         return Verdict("it was trained on other features")
     for vocabulary in engine.vocabularies:
         stored = {name: code for code, name in enumerate(spec.vocabularies.get(vocabulary.category, ()))}

@@ -1,8 +1,12 @@
-"""An analytic estimate of the native GEMM's time, with constants fitted to timings on Hopper."""
+"""An analytic estimate of the native GEMM's time, with constants fitted to timings on Hopper.
 
-from collections import defaultdict
-from math import ceil
-from typing import NamedTuple
+Stored models read it as a feature. So if it changes, that feature needs a new name.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from moeyard.formats.numbers import format_named
 from moeyard.matmul.layouts import PANEL_K, STRIP_ROWS, panel_bytes
@@ -12,6 +16,7 @@ from moeyard.matmul.native.route import route_for
 from moeyard.matmul.space import Problem
 from moeyard.runtime.arithmetic import ceil_div, round_up
 from moeyard.runtime.device import DeviceInfo
+from moeyard.select.features import usable_sms
 
 _CLOCKS_PER_US = 1755
 _MEMORY_BYTES_PER_CLOCK = 1770
@@ -44,36 +49,38 @@ CONSTANTS = {
 }
 
 
-def estimated_us(problem: Problem, config: NativeConfig, info: DeviceInfo) -> float:
-    bits = 8 if route_for(problem).operand == "fp8_row" else 16
-    c = CONSTANTS[bits]
+def side_by_side(configs: Sequence[NativeConfig]) -> Any:
+    """One configuration whose fields are arrays, to work on many at once while a call waits."""
+    return NativeConfig(*map(np.array, zip(*(vars(each).values() for each in configs), strict=True)))  # type: ignore[arg-type]
 
-    def slowest(*limits: float) -> float:
-        return float(sum(limit**c.sharpness for limit in limits) ** (1 / c.sharpness))
+
+def estimates_us(problem: Problem, configs: Sequence[NativeConfig], info: DeviceInfo) -> np.ndarray:
+    bits = 8 if route_for(problem).operand == "fp8_row" else 16
+    c, config = CONSTANTS[bits], side_by_side(configs)
+
+    def slowest(*limits: Any) -> Any:
+        return sum(limit**c.sharpness for limit in limits) ** (1 / c.sharpness)
 
     busy_experts = min(problem.experts, problem.m)
-    widths = _tile_widths(problem, config)
-    blocks = ceil(busy_experts * sum(widths.values())) * shape.row_tiles(problem, config) * config.cluster
-    # Clusters cannot span the GPU's groups of SMs, so large ones leave some unused.
-    usable_sms = info.sm_count if config.cluster <= 2 else info.sm_count * 10 // 11
-    tiles = ceil_div(blocks, usable_sms)  # for each SM
-    together = min(config.blocks, tiles)
+    widths, counts = _tile_widths(problem, configs, config.tokens)
+    token_tiles = counts.sum(axis=0)
+    blocks = np.ceil(busy_experts * token_tiles) * shape.row_tiles(problem, config) * config.cluster
+    tiles = np.ceil(blocks / usable_sms(config.cluster, info))  # for each SM
+    together, strips = np.minimum(config.blocks, tiles), config.tile_strips
     weight_bytes = panel_bytes(format_named(problem.w_format))
 
     # One step, at the pace of whichever unit is slowest.
-    token_bytes = config.tokens * PANEL_K * bits / 8 * (c.multicast_share if config.multicast > 1 else 1)
-    load = (weight_bytes + token_bytes / config.tile_strips) / c.load_bytes
-    ring = c.ring_latency / ((config.stages - 1) * config.k_groups * config.tile_strips * together)
-    step = 0.0
-    for width, count in widths.items():
-        tensor, decode = c.tensor * width, c.decode + c.decode_per_token * width
-        chain = (tensor + decode + c.latency) / (config.consumers * together)
-        step += slowest(tensor, decode, chain, load, ring) * count / sum(widths.values())
+    token_bytes = config.tokens * (PANEL_K * bits / 8) * np.where(config.multicast > 1, c.multicast_share, 1)
+    load = (weight_bytes + token_bytes / strips) / c.load_bytes
+    ring = c.ring_latency / ((config.stages - 1) * config.k_groups * strips * together)
+    tensor, decode = c.tensor * widths, c.decode + c.decode_per_token * widths
+    chain = (tensor + decode + c.latency) / (config.consumers * together)
+    step = (slowest(tensor, decode, chain, load, ring) * counts).sum(axis=0) / token_tiles
 
-    steps = ceil_div(shape.token_panels(problem), config.slices) * config.k_groups * config.tile_strips
-    store = c.staged_store if config.epilogue == "tma" else c.direct_store
-    store += c.send_partials * config.k_groups * (config.slices > 1)
-    on_chip = tiles * (steps * step + (c.tile + store * config.tokens * config.tile_strips) / together)
+    steps = ceil_div(shape.token_panels(problem), config.slices) * config.k_groups * strips
+    store = np.where(config.epilogue == "tma", c.staged_store, c.direct_store)
+    store = store + c.send_partials * config.k_groups * (config.slices > 1)
+    on_chip = tiles * (steps * step + (c.tile + store * config.tokens * strips) / together)
 
     panels = busy_experts * ceil_div(problem.n, STRIP_ROWS) * ceil_div(problem.k, PANEL_K)
     memory = panels * weight_bytes / _MEMORY_BYTES_PER_CLOCK
@@ -81,13 +88,9 @@ def estimated_us(problem: Problem, config: NativeConfig, info: DeviceInfo) -> fl
     return (slowest(on_chip, memory) + overhead) / _CLOCKS_PER_US
 
 
-def _tile_widths(problem: Problem, config: NativeConfig) -> dict[int, float]:
-    """How many tiles of each width an expert has, on average."""
-    shares = (1.0,) if problem.grouping == "dense" else _UNEVEN_SHARES
-    widths: defaultdict[int, float] = defaultdict(float)
-    for share in shares:
-        full, rest = divmod(min(ceil(problem.expected_rows * share), problem.m), config.tokens)
-        widths[config.tokens] += full / len(shares)
-        if rest:
-            widths[round_up(rest, shape.width_step(problem, config))] += 1 / len(shares)
-    return widths
+def _tile_widths(problem: Problem, configs: Sequence[NativeConfig], tokens: Any) -> tuple[Any, Any]:
+    """The widths of an expert's tiles, the full one first, and how many it has of each on average."""
+    shares = np.array((1.0,) if problem.grouping == "dense" else _UNEVEN_SHARES)[:, None]
+    full, rest = np.divmod(np.minimum(np.ceil(problem.expected_rows * shares), problem.m), tokens)
+    step: Any = np.array([shape.width_step(problem, each) for each in configs])
+    return np.vstack([tokens, round_up(rest, step)]), np.vstack([full.sum(axis=0), rest > 0]) / len(shares)

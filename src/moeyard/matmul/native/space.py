@@ -3,13 +3,17 @@
 import dataclasses
 import functools
 import itertools
+from typing import Any
+
+import numpy as np
 
 from moeyard.formats.numbers import format_named
 from moeyard.matmul.layouts import HOPPER, panel_bytes
 from moeyard.matmul.native import config as shape
 from moeyard.matmul.native.config import NativeConfig
-from moeyard.matmul.native.cost import estimated_us
-from moeyard.matmul.native.route import route_for
+from moeyard.matmul.native.cost import estimates_us, side_by_side
+from moeyard.matmul.native.route import Route, route_for
+from moeyard.matmul.scale_range import ScaleRange
 from moeyard.matmul.space import Problem
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.device import DeviceInfo
@@ -21,6 +25,8 @@ _LEAST_STAGES, _MOST_STAGES = 3, 16
 _WEIGHT_BYTES_IN_FLIGHT = 68 << 10  # for each SM
 _RESERVED_SHARED_BYTES = 1024  # the system takes this much for each block
 
+_representatives: dict[tuple[Route, Problem], Problem] = {}
+
 
 def why_unsupported(problem: Problem, info: DeviceInfo) -> str | None:
     if info.arch != "sm_90":
@@ -29,23 +35,40 @@ def why_unsupported(problem: Problem, info: DeviceInfo) -> str | None:
 
 
 def choose(problem: Problem, info: DeviceInfo) -> NativeConfig:
-    return min(candidates(problem, info), key=lambda config: estimated_us(problem, config, info))
+    configs = candidates(problem, info)
+    return configs[estimates_us(problem, configs, info).argmin()]
 
 
 def candidates(problem: Problem, info: DeviceInfo) -> list[NativeConfig]:
     # A tile may be as tall as the expected rows, and one size more.
-    heights = _TOKENS[: 2 + sum(tokens < problem.expected_rows for tokens in _TOKENS)]
-    heights = tuple(tokens for tokens in heights if tokens >= min(problem.expected_rows // 4, 64))
-    sizeless = problem._replace(m=0, n=0, k=0, expected_rows=0)
-    return [config for config in _fitting(sizeless, heights, info) if _suits_sizes(problem, config, info)]
+    heights = 2 + sum(tokens < problem.expected_rows for tokens in _TOKENS)
+    tallest, least = _TOKENS[:heights][-1], min(problem.expected_rows // 4, 64)
+    found: list[NativeConfig] = []
+    for configs, together in _by_height(representative(problem), info):
+        if least <= together.tokens <= tallest:
+            found += itertools.compress(configs, _suit_sizes(problem, together, info).tolist())
+    return found
 
 
-@functools.lru_cache(maxsize=1024)
-def _fitting(problem: Problem, heights: tuple[int, ...], info: DeviceInfo) -> list[NativeConfig]:
-    """Those that fit an SM. That does not depend on the sizes, so new shapes share the list."""
+def representative(problem: Problem) -> Problem:
+    """One problem for all whose tiles take the same of an SM, so that a new shape finds that work done."""
+    sizeless = problem.sizeless._replace(experts=shape.table_experts(problem), batch_invariant=False)
+    key = route_for(problem), sizeless._replace(scale_range=ScaleRange())
+    return _representatives.setdefault(key, sizeless)
+
+
+@functools.cache
+def _by_height(problem: Problem, info: DeviceInfo) -> list[tuple[list[NativeConfig], Any]]:
+    heights = (list(each) for _, each in itertools.groupby(fitting(problem, info), lambda each: each.tokens))
+    return [(each, dataclasses.replace(side_by_side(each), tokens=each[0].tokens)) for each in heights]
+
+
+@functools.cache
+def fitting(problem: Problem, info: DeviceInfo) -> list[NativeConfig]:
+    """All that fit an SM, whatever the sizes. `problem` is a `representative`."""
     found = []
     for tokens, warpgroups, cluster, blocks, epilogue in itertools.product(
-        heights, _WARPGROUPS, _CLUSTERS, (1, 2), ("direct", "tma")
+        _TOKENS, _WARPGROUPS, _CLUSTERS, (1, 2), ("direct", "tma")
     ):
         config = NativeConfig(tokens, *warpgroups, *cluster, 0, blocks, epilogue)
         if _is_sensible(problem, config) and shape.registers(problem, config):
@@ -85,13 +108,11 @@ def _is_sensible(problem: Problem, config: NativeConfig) -> bool:
     return not (config.epilogue == "tma" and problem.output == "scattered")
 
 
-def _suits_sizes(problem: Problem, config: NativeConfig, info: DeviceInfo) -> bool:
-    blocks = shape.most_token_tiles(problem, config) * shape.row_tiles(problem, config) * config.cluster
-    if config.blocks > 1 and blocks <= info.sm_count:
-        return False  # two could land on one SM while another stays idle
-    if config.slices == 1:
-        return True
+def _suit_sizes(problem: Problem, configs: Any, info: DeviceInfo) -> np.ndarray:
+    """`configs` lie side by side, and have one height."""
+    blocks = shape.most_token_tiles(problem, configs) * shape.row_tiles(problem, configs) * configs.cluster
+    # Two could land on one SM while another stays idle.
+    fills_pairs = (configs.blocks == 1) | (blocks > info.sm_count)
     # Cutting K changes the order of a row's sum. It pays only while the tiles do not fill the GPU.
-    if problem.batch_invariant or config.slices > min(16, ceil_div(shape.token_panels(problem), 2)):
-        return False
-    return blocks <= 2 * info.sm_count
+    most_slices = 1 if problem.batch_invariant else min(16, ceil_div(shape.token_panels(problem), 2))
+    return fills_pairs & (configs.slices <= np.where(blocks <= 2 * info.sm_count, most_slices, 1))
