@@ -12,7 +12,7 @@ from moeyard.matmul import api, selection
 from moeyard.mla.selection import ENGINE
 from moeyard.runtime.device import H100
 from moeyard.select import installed, model, pins
-from moeyard.select.features import DENSE, GROUPED, VECTOR_WIDTH
+from moeyard.select.gemm_features import DENSE, GROUPED, VECTOR_WIDTH
 from moeyard.select.selector import BACKENDS
 
 STORED = Path(__file__).with_name("model_without_tdm.json")
@@ -145,7 +145,8 @@ def test_a_model_without_lightgbm_warns_once(folder, monkeypatch):
 def test_choosing_without_a_model_imports_no_library_for_training():
     program = (
         "import sys, moeyard.cli.main\n"
-        "moeyard.cli.main.app(['explain', 'gemm', '16,4096,7168', '--h100'], standalone_mode=False)\n"
+        "arguments = ['explain', 'gemm', '16,4096,7168', '--h100', '--backend', 'triton']\n"
+        "moeyard.cli.main.app(arguments, standalone_mode=False)\n"
         "assert not {'lightgbm', 'pyarrow', 'matplotlib'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)

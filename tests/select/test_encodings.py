@@ -12,8 +12,8 @@ from moeyard.matmul.triton.space import TritonConfig
 from moeyard.runtime.device import H100
 from moeyard.select import model
 from moeyard.select.encodings import Vocabulary
-from moeyard.select.features import DENSE, GROUPED, VECTOR_WIDTH, DenseEngine
 from moeyard.select.files import UnusableFileError
+from moeyard.select.gemm_features import DENSE, GROUPED, VECTOR_WIDTH, DenseEngine
 from moeyard.select.spec import ModelSpec, encoding_accepted
 from moeyard.testing.gemm import ACTIVATION_FORMATS
 
@@ -60,6 +60,7 @@ def test_derived_engines_inherit_codes_and_carry_their_own_versions(engine):
 def test_a_model_from_before_tdm_still_predicts_where_there_is_no_tdm(arch, folder):
     old = model.load(stored_model_for(arch, folder), VECTOR_WIDTH, "triton", arch)
     assert "tdm" not in old.spec.vocabularies["pipeline"]
+    assert set(old.spec.feature_names) < set(VECTOR_WIDTH.feature_names)
     choice = selection.choose("triton", Shape(128, 4096, 7168).problem(H100), H100, old)
     assert (choice.source, choice.config.pipeline) == ("model", "tma")
 
@@ -94,7 +95,12 @@ def test_a_forgotten_version_bump_is_caught():
 
 @pytest.mark.parametrize(
     "change",
-    [{"engine": "grouped"}, {"encoding_version": 99}, {"feature_names": DENSE.feature_names[::-1]}],
+    [
+        {"engine": "grouped"},
+        {"encoding_version": 99},
+        {"feature_names": [*DENSE.feature_names[::-1]]},
+        {"feature_names": ["retired", *DENSE.feature_names]},
+    ],
 )
 def test_another_engine_release_or_feature_order_is_refused(change):
     spec = ModelSpec.of(DENSE, "native", "any", "sm_90")
@@ -129,11 +135,13 @@ def test_remembered_tilings_are_those_of_the_whole_problem():
 
 
 def test_grouped_features_keep_their_meaning():
-    problem = Shape(24, 1024, 2048, 8, "counts", capacity=96).problem(H100)
-    config = NativeConfig(tokens=32, row_groups=2, k_groups=2, split=2, stages=3)
-    found = dict(
-        zip(GROUPED.feature_names, selection.GEMM.features("native", problem, [config], H100)[0], strict=True)
-    )
+    problem = Shape(24, 1024, 2048, 8, "counts", capacity=48).problem(H100)
+    config = NativeConfig(tokens=32, row_groups=2, k_groups=2, split=2, stages=4)
+    configs = selection.GEMM.candidates("native", problem, H100)
+    row = selection.GEMM.features("native", problem, configs, H100)[configs.index(config)]
+    found = dict(zip(GROUPED.feature_names, row, strict=True))
+    # Experts of 3, 9, ..., 45 rows have 11 tiles, so some SMs take two blocks rather than one.
+    even, uneven = 132 / 128, 2 * 132 / 128
     expected = {
         "flops": 2 * 8 * 24 * 1024 * 2048,
         "moved_bytes": 8 * (1024 * 1088 + 24 * (4096 + 2048)),
@@ -145,13 +153,36 @@ def test_grouped_features_keep_their_meaning():
         "wave_fill": 128 / 132,
         "products_per_sm": 32 * 128 * 1024,
         "loaded_bytes_per_sm": 32 * 2048 + 128 * 544,
-        "buffer_fill": 0.25,
+        "buffer_fill": 0.5,
         "spare_rows_share": 8 / 24,
+        "columns_per_warp": 16,
+        "columns_in_flight": 128 * 2 * 4,
+        "even_weight_share": even,
+        "even_product_share": even * 32 / 24,
+        "even_step_share": even * (32 + 64) / (24 + 64),
+        "even_tile_share": even * 1.5 / 1.25,
+        "even_load_share": even * (1 + 32 * 4096 / (128 * 1088)) / (1 + 24 * 4096 / (1024 * 1088)),
+        "uneven_row_tiles": 11 / 8,
+        "uneven_sm_fill": 176 / 264,
+        "uneven_weight_share": uneven,
         "pipeline": 3,
         "epilogue": 3,
         "grouping": 1,
     }
     assert {name: found[name] for name in expected} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "mean"),
+    [(Shape(100, 2880, 2880), 1.8795), (Shape(64, 4096, 7168, 8, "offsets", a_format="fp8_row"), 1.4498)],
+)
+def test_the_estimate_is_the_one_that_stored_models_know(shape, mean):
+    problem = shape.problem(H100)
+    rows = selection.GEMM.features(
+        "native", problem, selection.GEMM.candidates("native", problem, H100), H100
+    )
+    column = selection.GEMM.engine_for("native", problem).feature_names.index("estimate_over_least")
+    assert rows[:, column].mean() == pytest.approx(mean, rel=1e-4), "a new estimate needs a new feature"
 
 
 @pytest.mark.parametrize(("n", "out_bytes"), [(4096, 16), (4098, 4), (4097, 2)])

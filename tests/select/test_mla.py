@@ -12,7 +12,7 @@ from moeyard.mla.splits import SplitRule
 from moeyard.mla.triton import decode as triton_decode
 from moeyard.runtime.device import H100
 from moeyard.select import pins
-from moeyard.select.features import GROUPED
+from moeyard.select.gemm_features import GROUPED
 from moeyard.testing import mla_inputs
 
 TRITON = "--op", "mla", "--backend", "triton"

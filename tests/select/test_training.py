@@ -9,7 +9,7 @@ from moeyard.bench.tune_table import Table, read_table, write_table
 from moeyard.matmul import api, selection
 from moeyard.runtime.device import H100
 from moeyard.select import model
-from moeyard.select.features import DENSE, VECTOR_WIDTH
+from moeyard.select.gemm_features import DENSE, VECTOR_WIDTH
 
 STORED = Path(__file__).with_name("model_without_tdm.json")
 

@@ -18,10 +18,10 @@ from moeyard.runtime.checks import check_choice, check_int
 from moeyard.runtime.device import DeviceInfo, device_info
 from moeyard.select.selector import Selector
 
-_HEADS = (8, 16, 32, 64, 128)
-_CONTEXTS = (1024, 4096, 8192, 32768)
+_HEADS = (8, 16, 20, 32, 64, 96, 128)
+_CONTEXTS = (256, 1024, 4096, 8192, 32768)
 _BATCHES = (1, 4, 8, 20, 32, 64, 128, 256)
-_STANDARD_KEYS = range(1 << 12, (1 << 19) + 1)  # over all requests
+_STANDARD_KEYS = range(1 << 11, (1 << 19) + 1)  # over all requests
 _SERVING_CAPACITY = 160 << 10
 # Queries, uneven lengths and capacity. The shapes take these in turn.
 _VARIATIONS = ((1, False, 0), (1, True, _SERVING_CAPACITY), (2, False, 0), (1, False, 0), (4, True, 0))

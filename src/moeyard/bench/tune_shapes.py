@@ -33,7 +33,7 @@ _PROJECTIONS = (
 )
 _DENSE_ROWS = (1, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 400, 1024, 2048, 4096)
 _EXPERT_ROWS = (2, 4, 8, 16, 24, 32, 48, 64, 128, 256, 1024)
-# Experts, grouping, uneven routing, and the buffer's rows for each expected one. Sizes take two each, in turn.
+# Experts, grouping, uneven routing, and the buffer's rows for each expected one. Each size takes two.
 _VARIATIONS: tuple[tuple[int, Grouping, bool, int], ...] = (
     (32, "offsets", False, 0),
     (32, "offsets", True, 0),
@@ -142,8 +142,8 @@ def standard_shapes(
     """Even and uneven routing, and full and mostly empty buffers. They are tiny for the interpreter."""
     _check_formats(a_format, w_format, gathered)
     if gathered:
-        shapes = standard_shapes(info, a_format, w_format, gated=True)
-        yield from (shape._replace(gathered=True) for shape in shapes if shape.grouping == "offsets")
+        gated_shapes = standard_shapes(info, a_format, w_format, gated=True)
+        yield from (shape._replace(gathered=True) for shape in gated_shapes if shape.grouping == "offsets")
         return
     kind: dict[str, Any] = {"a_format": a_format, "w_format": w_format, "output": _output(gated)}
     if not info.is_gpu:

@@ -7,15 +7,19 @@ import torch
 
 from moeyard.formats.tensor import QuantizedTensor
 from moeyard.matmul import reference, selection
-from moeyard.matmul.space import Config, Grouping, Operands, Output, Problem
+from moeyard.matmul.space import HALF_FORMATS, Config, Grouping, Operands, Output, Problem
 from moeyard.matmul.weight import PackedWeight
 from moeyard.runtime import dump
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.backends import choose_backend
 from moeyard.runtime.checks import (
     FLOAT_DTYPES,
+    HALF_DTYPES,
     INDEX_DTYPES,
+    check_choice,
     check_int,
+    check_limit,
+    check_shape,
     check_tensor,
     with_aligned_rows,
 )
@@ -170,3 +174,38 @@ def _choose_config(backend: str, problem: Problem, info: DeviceInfo, text: str |
                 return candidate
         warnings.warn(f"config {text!r} is retired or does not fit this call; choosing another", stacklevel=4)
     return selection.choose(backend, problem, info).config
+
+
+def _check_weight(w: object, grouping: Grouping) -> None:
+    if not isinstance(w, PackedWeight):
+        raise TypeError(f"w is a {type(w).__name__}; expected what pack_weight() returns")
+    if (len(w.shape) == 2) != (grouping == "dense"):
+        raise ValueError(f"w has shape {list(w.shape)}; gemm takes [N, K] and grouped_gemm takes [E, N, K]")
+
+
+def _split_activations(
+    a: Activations, shape: tuple[int | str, ...], device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor | None, str]:
+    if isinstance(a, QuantizedTensor):
+        check_shape("a", a.shape, shape)
+        check_tensor("a", a.data, device=device)
+        parts = a.data, a.scales.detach(), a.format
+    else:
+        check_tensor("a", a, shape=shape, dtypes=HALF_DTYPES, device=device)
+        parts = a, None, HALF_FORMATS[a.dtype]  # type: ignore[assignment]
+    check_limit("a", a.shape[:-1].numel(), "rows", MAX_ROWS)
+    return parts
+
+
+def _checked_output(
+    out: torch.Tensor | None, dtype: torch.dtype | None, shape: tuple[int, ...], device: torch.device
+) -> torch.Tensor:
+    if dtype is not None:
+        check_choice("out_dtype", dtype, FLOAT_DTYPES)
+    if out is None:
+        return torch.empty(shape, dtype=dtype or torch.bfloat16, device=device)
+    check_tensor("out", out, shape=shape, dtypes=(dtype,) if dtype else FLOAT_DTYPES, device=device)
+    repeats = any(size > 1 and stride == 0 for size, stride in zip(shape, out.stride(), strict=True))
+    if out.numel() and (repeats or (out.stride(-1) != 1 and shape[-1] > 1)):
+        raise ValueError(f"out has strides {out.stride()}; expected dense rows that do not overlap")
+    return out

@@ -12,7 +12,8 @@ import numpy as np
 from moeyard.matmul.layouts import PANEL_K, STRIP_ROWS
 from moeyard.matmul.space import Config, Problem, row_bytes
 from moeyard.runtime.device import DeviceInfo
-from moeyard.select.features import DENSE, GROUPED, VECTOR_WIDTH, Engine, Tiling, Work
+from moeyard.select.features import Engine
+from moeyard.select.gemm_features import DENSE, GROUPED, VECTOR_WIDTH, Tiling, Work
 from moeyard.select.selector import Selector
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ class GemmSelector(Selector[Problem, Config]):
             coded = [known[config] for config in configs]
         else:
             coded = [_coded_triton(engine, problem.sizeless, config) for config in configs]
-        return engine.encode(work, coded, info, self.estimates_us(backend, problem, configs, info))
+        return engine.encode(work, np.array(coded), info, self.estimates_us(backend, problem, configs, info))
 
     def kind_of(self, problem: Problem) -> str:
         out = str(problem.out_dtype).removeprefix("torch.")

@@ -12,13 +12,15 @@ from moeyard.mla import space
 from moeyard.mla.registry import Variant, explain_miss, find_variant
 from moeyard.mla.space import Config, Problem
 from moeyard.runtime.device import DeviceInfo
-from moeyard.select.features import AttentionEngine, AttentionTiling, AttentionWork, Engine
+from moeyard.select.features import Engine, side_by_side
+from moeyard.select.mla_features import AttentionEngine, AttentionTiling, AttentionWork
 from moeyard.select.selector import Selector
 
-# Each other field of a configuration is a feature under its own name: a category if it is text.
+# Each other field of a configuration is a feature under its own name.
 _TILING_FIELDS = ("kernel", "rows", "step", "warps", "stages", "parts", "cluster")
-_OTHER_FIELDS = [field for field in dataclasses.fields(Config) if field.name not in _TILING_FIELDS]
-ENGINE = AttentionEngine([field.name for field in _OTHER_FIELDS if field.type is not str])
+ENGINE = AttentionEngine(
+    [each.name for each in dataclasses.fields(Config) if each.name not in _TILING_FIELDS]
+)
 
 
 class MLASelector(Selector[Problem, Config]):
@@ -41,29 +43,26 @@ class MLASelector(Selector[Problem, Config]):
         sizes = problem.batch, case.heads, case.queries, max(problem.context, 1), problem.page_size
         formats = {"q_format": case.q, "kv_format": case.cache}
         work = AttentionWork(*sizes, problem.flops, problem.moved_bytes, formats)
-        small_pages = "gather" if backend == "native" else "pointers"
+        smtogetherpages = "gather" if backend == "native" else "pointers"
         traits = {
-            "pipeline": _variant(backend, problem).pipeline if problem.has_whole_tiles else small_pages,
+            "pipeline": _variant(backend, problem).pipeline if problem.has_whole_tiles else smtogetherpages,
             "epilogue": "direct" if pieces == 1 else "merge",
             "scheduler": "fixed_splits" if pieces else "even_split",
         }
-        # Only Triton's compiler knows what its kernels take.
-        is_known = backend == "native"
-        tilings = [
-            AttentionTiling(
-                each.rows,
-                each.step,
-                each.warps,
-                each.stages,
-                each.parts,
-                each.cluster,
-                1,
-                space.hopper_shared_bytes(case, each.rows, each.stages) if is_known else 0,
-                traits | vars(each),
-            )
-            for each in configs
-        ]
-        return ENGINE.encode(work, [*map(ENGINE.coded, tilings)], info)
+        together = side_by_side(configs)
+        shared_bytes = [0]  # only Triton's compiler knows what its kernels take
+        if backend == "native":
+            shared_bytes = [space.hopper_shared_bytes(case, each.rows, each.stages) for each in configs]
+        shape = (
+            together.rows,
+            together.step,
+            together.warps,
+            together.stages,
+            together.parts,
+            together.cluster,
+        )
+        tilings = AttentionTiling(*shape, 1, shared_bytes, traits | vars(together))
+        return ENGINE.encode(work, ENGINE.coded(tilings), info)
 
     def kind_of(self, problem: Problem) -> str:
         case, pages = problem.case, "whole tiles" if problem.has_whole_tiles else "parts of tiles"

@@ -1,6 +1,7 @@
 """What the host knows of a decode call, the configurations that can run it, and the choice among them."""
 
 import dataclasses
+import functools
 import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -82,6 +83,7 @@ def multiplies_in_registers(arch: str) -> bool:
     return arch.startswith("sm_") and not 90 <= int(arch.removeprefix("sm_")) < 120
 
 
+@functools.lru_cache(maxsize=1024)
 def hopper_shared_bytes(case: Case, rows: int, stages: int) -> int:
     """An upper bound, which the kernel checks as it compiles."""
     latent, scaled = case.widths[0], case.cache == "fp8_656"
@@ -98,8 +100,9 @@ def _part_counts(most: int) -> list[int]:
 
 
 def _native(problem: Problem, variant: Variant, info: DeviceInfo) -> list[Config]:
-    configs, is_short = [], problem.tiles < 8 * info.sm_count
-    for rows in _row_counts(problem, info):
+    """Each list of options has the likeliest first, and the result is ordered by the sum of their places."""
+    placed, is_short = [], problem.tiles < 8 * info.sm_count
+    for first_place, rows in enumerate(_row_counts(problem, info)):
         row_tiles, query_major = ceil_div(problem.rows, rows), is_query_major(problem.case, rows)
         clusters = [1]
         if problem.has_whole_tiles and row_tiles % 2 == 0:
@@ -108,11 +111,14 @@ def _native(problem: Problem, variant: Variant, info: DeviceInfo) -> list[Config
         if query_major:
             # A part should read several times what its piece writes.
             counts.insert(0, max(min(counts[0], problem.tiles * 16 // min(max(problem.rows, 16), rows)), 1))
-        for (stages, in_flight), cluster, prefetch, parts in itertools.product(
-            _depths(problem, rows, info), clusters, _prefetches(problem, rows), counts
+        options = _depths(problem, rows, info), clusters, _prefetches(problem, rows), [*dict.fromkeys(counts)]
+        places = itertools.product(*(range(len(each)) for each in options))
+        for place, ((stages, in_flight), cluster, prefetch, parts) in zip(
+            places, itertools.product(*options), strict=True
         ):
-            configs.append(Config(variant.name, rows, parts, stages, cluster, prefetch, in_flight))
-    return configs
+            config = Config(variant.name, rows, parts, stages, cluster, prefetch, in_flight)
+            placed.append((first_place + sum(place), config))
+    return [config for _, config in sorted(placed, key=lambda entry: entry[0])]
 
 
 def _prefetches(problem: Problem, rows: int) -> list[int]:

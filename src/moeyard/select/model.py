@@ -24,13 +24,14 @@ _PARAMETERS = {
     "min_data_in_bin": 1,
     "min_data_per_group": 5,
     "feature_fraction": 0.5,
+    "feature_pre_filter": False,
     "deterministic": True,
     "force_row_wise": True,
     "num_threads": 1,
     "verbosity": -1,
 }
 _LEVEL_PARAMETERS = _PARAMETERS | {
-    "learning_rate": 0.3,
+    "learning_rate": 0.5,
     "num_leaves": 8,
     "min_data_in_leaf": 2,
     "feature_fraction": 1,
@@ -96,7 +97,9 @@ def fit(
         return lightgbm.train(parameters, data, count, init_model=booster)
 
     level_rounds = rounds // _ROUNDS_PER_LEVEL_ROUND
-    booster = trained(_PARAMETERS | {"objective": error_within_shapes}, rounds - level_rounds, all_rows, logs)
+    # LightGBM refuses an objective of ours if no feature varies.
+    objective = "regression" if (all_rows == all_rows[0]).all() else error_within_shapes
+    booster = trained(_PARAMETERS | {"objective": objective}, rounds - level_rounds, all_rows, logs)
     if not level_rounds:
         return booster
     # These trees see nothing in which two candidates differ, so they change no choice.

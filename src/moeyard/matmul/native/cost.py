@@ -16,7 +16,8 @@ from moeyard.matmul.native.route import route_for
 from moeyard.matmul.space import Problem
 from moeyard.runtime.arithmetic import ceil_div, round_up
 from moeyard.runtime.device import DeviceInfo
-from moeyard.select.features import usable_sms
+from moeyard.select.features import side_by_side
+from moeyard.select.gemm_features import usable_sms
 
 _CLOCKS_PER_US = 1755
 _MEMORY_BYTES_PER_CLOCK = 1770
@@ -47,11 +48,6 @@ CONSTANTS = {
     16: Constants(3.09, 287, 0.686, 10.1, 56.7, 1.12, 1580, 236, 20.2, 13, 4.1, 95.8, 4440, 1070, 3.91),
     8: Constants(2.01, 202, 1.13, 28.7, 160, 1.22, 843, 121, 13.4, 9.1, 7.13, 52.7, 4350, 5950, 3.11),
 }
-
-
-def side_by_side(configs: Sequence[NativeConfig]) -> Any:
-    """One configuration whose fields are arrays, to work on many at once while a call waits."""
-    return NativeConfig(*map(np.array, zip(*(vars(each).values() for each in configs), strict=True)))  # type: ignore[arg-type]
 
 
 def estimates_us(problem: Problem, configs: Sequence[NativeConfig], info: DeviceInfo) -> np.ndarray:

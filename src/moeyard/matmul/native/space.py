@@ -11,12 +11,13 @@ from moeyard.formats.numbers import format_named
 from moeyard.matmul.layouts import HOPPER, panel_bytes
 from moeyard.matmul.native import config as shape
 from moeyard.matmul.native.config import NativeConfig
-from moeyard.matmul.native.cost import estimates_us, side_by_side
+from moeyard.matmul.native.cost import estimates_us
 from moeyard.matmul.native.route import Route, route_for
 from moeyard.matmul.scale_range import ScaleRange
 from moeyard.matmul.space import Problem
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.device import DeviceInfo
+from moeyard.select.features import side_by_side
 
 _TOKENS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
 _WARPGROUPS = ((1, 1, 2), (1, 1, 3), (1, 1, 4), (2, 1, 1), (2, 1, 2), (3, 1, 1), (4, 1, 1), (2, 2, 1))

@@ -22,7 +22,7 @@ from moeyard.runtime.tensor_map import EVICT_FIRST, EVICT_NORMAL, TENSOR_MAP_BYT
 _FOLDER = Path(__file__).parent
 _NO_MAP = bytes(TENSOR_MAP_BYTES)
 # In tiles, by the rows of a block: fetching a request's queries and storing its result.
-_HALF_REQUEST_COSTS, _FP8_REQUEST_COSTS = {16: 1, 32: 1, 64: 3}, {16: 1, 32: 1, 48: 2, 64: 2}
+_HALF_REQUEST_COSTS, _FP8_REQUEST_COSTS = {16: 1, 32: 1, 64: 3}, {16: 1, 32: 2, 48: 2, 64: 3}
 _MERGE_THREADS = 256
 _MERGE_BLOCKS_PER_SM = 4
 _PIECES_IN_FLIGHT = {1: 8, 2: 4}  # in one thread of the merge, by the units that it takes of each
