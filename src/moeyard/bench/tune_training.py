@@ -12,7 +12,7 @@ import numpy as np
 from moeyard.bench.tune_table import Table
 from moeyard.bench.tune_workloads import AnyShape
 from moeyard.select.features import Engine
-from moeyard.select.model import Model, fit
+from moeyard.select.model import Model, Outlook, fit
 from moeyard.select.spec import ModelSpec
 
 FOLDS = 5
@@ -25,13 +25,10 @@ class Sample(NamedTuple):
     shape: AnyShape
     kind: str
     times_us: dict[str, float]  # of the candidates that were timed, passed their check, and are still legal
-    features: np.ndarray  # of each of `candidates`
+    features: np.ndarray  # of those, with the routing that they were timed on
     analytic: str
     candidates: Sequence[str] = ()  # all that are legal
-
-    @property
-    def timed_features(self) -> np.ndarray:
-        return self.features[[*map(self.candidates.index, self.times_us)]]
+    outlooks: Sequence[Outlook] = ()  # of those, as a call sees them
 
 
 def samples_by_engine(table: Table) -> dict[Engine, list[Sample]]:
@@ -42,9 +39,12 @@ def samples_by_engine(table: Table) -> dict[Engine, list[Sample]]:
         configs = selector.candidates(backend, problem, info)
         names = [*map(str, configs)]
         if timed := {name: time for name in names if (time := times.get(name))}:
-            features = selector.features(backend, problem, configs, info)
+            features = selector.features(backend, problem, configs, info, shape.uneven)[
+                [*map(names.index, timed)]
+            ]
             analytic = str(selector.analytic(backend, problem, info))
-            sample = Sample(shape, selector.kind_of(problem), timed, features, analytic, names)
+            outlooks = selector.outlooks(backend, problem, configs, info)
+            sample = Sample(shape, selector.kind_of(problem), timed, features, analytic, names, outlooks)
             found[selector.engine_for(backend, problem)].append(sample)
     if not found:
         raise ValueError("the table has no timing of a configuration that this release offers")
@@ -54,7 +54,7 @@ def samples_by_engine(table: Table) -> dict[Engine, list[Sample]]:
 def train(
     table: Table, engine: Engine, samples: Sequence[Sample], rounds: int, start: Model | None = None
 ) -> Model:
-    features = [sample.timed_features for sample in samples]
+    features = [sample.features for sample in samples]
     times = [np.array(list(sample.times_us.values())) for sample in samples]
     kinds, families = {each.kind for each in samples}, {each.shape.family for each in samples}
     spec = ModelSpec.of(engine, table.backend, table.kernel_version, table.info.arch)
@@ -84,12 +84,9 @@ def held_out(
 ) -> Iterator[tuple[Sample, str]]:
     """The model's pick for each shape whose family it was not trained on: a timed candidate, or any."""
     for sample in samples:
-        if sample.shape.family in model.families:
-            continue
-        if any_candidate:
-            yield sample, sample.candidates[model.fastest(sample.features)]
-        else:
-            yield sample, list(sample.times_us)[model.fastest(sample.timed_features)]
+        if sample.shape.family not in model.families:
+            among = None if any_candidate else [*map(sample.candidates.index, sample.times_us)]
+            yield sample, sample.candidates[model.fastest(sample.outlooks, among)]
 
 
 def efficiencies(picks: Sequence[tuple[Sample, str]], retime: Retimer | None = None) -> Efficiencies:

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from moeyard.matmul.native.config import NativeConfig
     from moeyard.matmul.triton.space import TritonConfig
 
+_UNEVEN_WEIGHT = 0.7
+
 
 class GemmSelector(Selector[Problem, Config]):
     op = "gemm"
@@ -44,14 +46,20 @@ class GemmSelector(Selector[Problem, Config]):
         return DENSE if backend == "native" else VECTOR_WIDTH
 
     def features(
-        self, backend: str, problem: Problem, configs: Sequence[Config], info: DeviceInfo
+        self,
+        backend: str,
+        problem: Problem,
+        configs: Sequence[Config],
+        info: DeviceInfo,
+        uneven: bool = False,
     ) -> np.ndarray:
         work = Work(
             rows=problem.expected_rows,
             n=problem.n,
             k=problem.k,
             groups=min(problem.experts, problem.m) if problem.grouping == "offsets" else problem.experts,
-            capacity=problem.m * (problem.experts if problem.grouping == "counts" else 1),
+            capacity=_capacity(problem),
+            uneven=uneven,
             a_row_bytes=row_bytes(problem.a_format, problem.k),
             w_row_bytes=row_bytes(problem.w_format, problem.k),
             out_item_bytes=problem.out_dtype.itemsize,
@@ -64,7 +72,15 @@ class GemmSelector(Selector[Problem, Config]):
             coded = [known[config] for config in configs]
         else:
             coded = [_coded_triton(engine, problem.sizeless, config) for config in configs]
-        return engine.encode(work, np.array(coded), info, self.estimates_us(backend, problem, configs, info))
+        # The estimate supposes a routing of its own.
+        estimates = None if engine is GROUPED else self.estimates_us(backend, problem, configs, info)
+        return engine.encode(work, np.array(coded), info, estimates)
+
+    def uneven_weight(self, problem: Problem) -> float:
+        if problem.grouping == "dense" or problem.expected_rows == 1:
+            return 0
+        # A buffer has room to spare because the counts vary.
+        return 1 if _capacity(problem) >= 2 * problem.experts * problem.expected_rows else _UNEVEN_WEIGHT
 
     def kind_of(self, problem: Problem) -> str:
         out = str(problem.out_dtype).removeprefix("torch.")
@@ -80,6 +96,10 @@ class GemmSelector(Selector[Problem, Config]):
 
 GEMM = GemmSelector()
 choose = GEMM.choose
+
+
+def _capacity(problem: Problem) -> int:
+    return problem.m * (problem.experts if problem.grouping == "counts" else 1)
 
 
 def _grouping(problem: Problem) -> str:

@@ -11,13 +11,14 @@ import numpy as np
 from moeyard.mla import space
 from moeyard.mla.registry import Variant, explain_miss, find_variant
 from moeyard.mla.space import Config, Problem
+from moeyard.mla.splits import aligned_parts
 from moeyard.runtime.device import DeviceInfo
 from moeyard.select.features import Engine, side_by_side
 from moeyard.select.mla_features import AttentionEngine, AttentionTiling, AttentionWork
 from moeyard.select.selector import Selector
 
 # Each other field of a configuration is a feature under its own name.
-_TILING_FIELDS = ("kernel", "rows", "step", "warps", "stages", "parts", "cluster")
+_TILING_FIELDS = ("kernel", "rows", "step", "warps", "stages", "prefetch", "parts", "cluster")
 ENGINE = AttentionEngine(
     [each.name for each in dataclasses.fields(Config) if each.name not in _TILING_FIELDS]
 )
@@ -37,7 +38,12 @@ class MLASelector(Selector[Problem, Config]):
         return ENGINE
 
     def features(
-        self, backend: str, problem: Problem, configs: Sequence[Config], info: DeviceInfo
+        self,
+        backend: str,
+        problem: Problem,
+        configs: Sequence[Config],
+        info: DeviceInfo,
+        uneven: bool = False,
     ) -> np.ndarray:
         case, pieces = problem.case, problem.rule.most_pieces
         sizes = problem.batch, case.heads, case.queries, max(problem.context, 1), problem.page_size
@@ -53,15 +59,10 @@ class MLASelector(Selector[Problem, Config]):
         shared_bytes = [0]  # only Triton's compiler knows what its kernels take
         if backend == "native":
             shared_bytes = [space.hopper_shared_bytes(case, each.rows, each.stages) for each in configs]
-        shape = (
-            together.rows,
-            together.step,
-            together.warps,
-            together.stages,
-            together.parts,
-            together.cluster,
-        )
-        tilings = AttentionTiling(*shape, 1, shared_bytes, traits | vars(together))
+        equal_parts = np.array([aligned_parts(problem.batch, each.parts) for each in configs])
+        tile = together.rows, together.step, together.warps, together.stages, together.prefetch
+        grid = together.parts, equal_parts, together.cluster, 1
+        tilings = AttentionTiling(*tile, *grid, shared_bytes, traits | vars(together))
         return ENGINE.encode(work, ENGINE.coded(tilings), info)
 
     def kind_of(self, problem: Problem) -> str:

@@ -1,7 +1,6 @@
 """The feature engines of matrix products."""
 
 import math
-from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ from moeyard.select.encodings import GEMM_VOCABULARIES, GROUPING, Vocabulary
 from moeyard.select.features import Engine, Number
 
 _WIDEST_ACCESS = 16  # bytes, for one thread
-_UNEVEN_SHARES = tuple(eighths / 8 for eighths in range(1, 16, 2))  # from none to twice the mean
+_UNEVEN_SHARES = tuple(eighths / 8 for eighths in range(1, 16, 2))
 _DECODE_ROWS = 64  # decoding a weight costs as much as this many more rows
 _START_DEPTH = 512  # starting and ending a tile costs as much as this much more of K
 _BALANCED_ROWS = 96  # memory bounds a tile with fewer
@@ -25,6 +24,7 @@ class Work(NamedTuple):
     k: int
     groups: int
     capacity: int  # rows that the buffers hold, over all groups
+    uneven: bool  # whether the groups are supposed to have from no rows to twice the expected
     a_row_bytes: int
     w_row_bytes: int
     out_item_bytes: int
@@ -99,18 +99,14 @@ class DenseEngine(Engine):
             * tiling.blocks_per_sm,
             "rows_over_tile": work.rows / tiling.rows,
             "steps_over_stages": steps / tiling.stages,
-            **self.busiest_sm("even", (1.0,), work, tiling, info),
+            **self.busiest_sm(work, tiling, info),
         }
 
     @staticmethod
-    def busiest_sm(
-        name: str, shares: Sequence[float], work: Work, tiling: Tiling, info: DeviceInfo
-    ) -> dict[str, Number]:
-        """Its work over a fair share, if the groups have these shares of the expected rows.
-
-        Trees cannot multiply, and such ratios mean the same for every shape.
-        """
-        rows = np.ceil(work.rows * np.array(shares))[:, None]
+    def busiest_sm(work: Work, tiling: Tiling, info: DeviceInfo) -> dict[str, Number]:
+        """Its work over a fair share. Trees cannot multiply, and such ratios mean the same for every shape."""
+        shares = _UNEVEN_SHARES if work.uneven else (1.0,)
+        rows = np.round(work.rows * np.array(shares))[:, None]
         row_tiles = np.ceil(rows / tiling.rows).sum(axis=0) / len(shares)
         width = np.ceil(rows / tiling.row_step).sum(axis=0) * tiling.row_step / (row_tiles * len(shares))
         cluster, slices = tiling.blocks_along_k * tiling.multicast, tiling.slices_in_block
@@ -119,22 +115,25 @@ class DenseEngine(Engine):
         depth = np.ceil(work.k / (tiling.depth * tiling.blocks_along_k * slices)) * (tiling.depth * slices)
         passes = np.ceil(load) * (info.sm_count / (work.groups * work.n * work.k))
         weights = passes * depth * tiling.columns
-        found = {
+        step = weights * (width + _DECODE_ROWS) / (work.rows + _DECODE_ROWS)
+        tile = weights * (1 + _START_DEPTH / depth) / (1 + _START_DEPTH / work.k)
+        tile *= np.maximum(width, _BALANCED_ROWS) / max(work.rows, _BALANCED_ROWS)
+        a_over_w = work.a_row_bytes / work.w_row_bytes
+        loads = weights * (1 + a_over_w * tiling.rows / tiling.columns) / (1 + a_over_w * work.rows / work.n)
+        return {
             "row_tiles": row_tiles,
             "blocks_on_sm": load,
             "sm_fill": load / np.ceil(load),
+            "slot_fill": load / (np.ceil(load / tiling.blocks_per_sm) * tiling.blocks_per_sm),
             "weight_share": weights,
             "product_share": weights * width / work.rows,
-            "step_share": weights * (width + _DECODE_ROWS) / (work.rows + _DECODE_ROWS),
-            "tile_share": weights
-            * (1 + _START_DEPTH / depth)
-            * np.maximum(width, _BALANCED_ROWS)
-            / ((1 + _START_DEPTH / work.k) * max(work.rows, _BALANCED_ROWS)),
-            "load_share": weights
-            * (1 + tiling.rows * work.a_row_bytes / (tiling.columns * work.w_row_bytes))
-            / (1 + work.rows * work.a_row_bytes / (work.n * work.w_row_bytes)),
+            "step_share": step,
+            "tile_share": tile,
+            "load_share": loads,
+            "weights_over_least": weights / weights.min(),
+            "step_over_least": step / step.min(),
+            "tile_over_least": tile / tile.min(),
         }
-        return {f"{name}_{key}": value for key, value in found.items()}
 
 
 class VectorWidthEngine(DenseEngine):
@@ -167,7 +166,7 @@ class GroupedEngine(DenseEngine):
             "buffer_fill": work.groups * work.rows / work.capacity,
             # Uneven routing spills into another tile when this is small.
             "spare_rows_share": -work.rows % tiling.rows / work.rows,
-            **self.busiest_sm("uneven", _UNEVEN_SHARES, work, tiling, info),
+            "uneven": work.uneven,
         }
 
 

@@ -8,6 +8,11 @@ from moeyard.runtime.device import DeviceInfo
 from moeyard.select.encodings import MLA_VOCABULARIES
 from moeyard.select.features import Engine, Number
 
+# Round figures for a part's cost, in query rows times steps. Trees cannot multiply, so they get the sum.
+_LOAD_ROWS = 48  # loading a step's keys costs as much as this many more rows
+_ROWS_PER_REQUEST_STEP = 24  # starting and ending a request costs a step for each so many rows
+_LAUNCH_COST, _MERGED_ROWS_PER_COST = 300, 50
+
 
 class AttentionWork(NamedTuple):
     batch: int
@@ -25,7 +30,9 @@ class AttentionTiling(NamedTuple):
     tokens: Number  # of keys, in one step
     warps: Number
     stages: Number
+    prefetch: Number  # steps requested before the kernel ahead has ended
     parts: Number  # into which the line of all keys is cut
+    equal_parts: Number  # those that requests of one length use
     multicast: Number
     blocks_per_sm: Number
     shared_bytes: Number
@@ -63,6 +70,8 @@ class AttentionEngine(Engine):
             "row_tiles": row_tiles,
             "warps": tiling.warps,
             "stages": tiling.stages,
+            "prefetch": tiling.prefetch,
+            "prefetch_over_steps": tiling.prefetch / steps,
             "multicast": tiling.multicast,
             "parts": parts,
             "steps": steps,
@@ -73,4 +82,43 @@ class AttentionEngine(Engine):
             "merged_rows_per_key": (parts - free_cuts) * rows / (work.batch * work.context),
             **self.wave_fill(row_tiles * parts, tiling, info),
             **self.hardware(tiling, info),
+            **self.busiest_part(work, tiling, info),
+        }
+
+    @staticmethod
+    def busiest_part(work: AttentionWork, tiling: AttentionTiling, info: DeviceInfo) -> dict[str, Number]:
+        """Its work over a fair share, if the requests have one length and if they do not."""
+        batch, rows = work.batch, work.heads * work.queries
+        all_steps = batch * np.ceil(work.context / tiling.tokens)
+        fair_steps, used = all_steps / info.sm_count, np.minimum(tiling.equal_parts, all_steps)
+        cuts = used - np.gcd(batch, np.int64(used))  # within requests
+        merged = np.minimum(batch + cuts, 2 * cuts)
+        steps = np.ceil(all_steps / used)
+        requests = np.ceil(batch / used) + ((batch % used > 0) & (used % batch > 0))
+
+        def shares(name: str, steps: Number, requests: Number, merged: Number) -> dict[str, Number]:
+            cost = (steps + requests * tiling.rows / _ROWS_PER_REQUEST_STEP) * (tiling.rows + _LOAD_ROWS)
+            cost, fair_cost = cost + _LAUNCH_COST, fair_steps * (rows + _LOAD_ROWS) + _LAUNCH_COST
+            with_merge = cost + merged * rows / _MERGED_ROWS_PER_COST
+            return {
+                f"{name}_step_share": steps / fair_steps,
+                f"{name}_cost_share": cost / fair_cost,
+                f"{name}_cost_over_least": cost / np.min(cost),
+                f"{name}_merged_share": with_merge / fair_cost,
+                f"{name}_merged_over_least": with_merge / np.min(with_merge),
+            }
+
+        parts = tiling.parts
+        uneven = np.ceil((all_steps + batch / 2) / parts), 1 + batch / parts, parts + batch * (batch < parts)
+        return {
+            "even_sm_fill": used * np.ceil(rows / tiling.rows) / info.sm_count,
+            "even_steps": steps,
+            "even_steps_over_stages": steps / tiling.stages,
+            "even_requests": requests,
+            "even_parts_per_request": used / batch,
+            "even_cuts_per_part": cuts / used,
+            "even_merged_rows": merged * rows,
+            "even_merged_rows_per_step": merged * rows / all_steps,
+            **shares("even", steps, requests, merged),
+            **shares("uneven", *uneven),
         }

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,11 +15,12 @@ from moeyard.select.features import Engine
 from moeyard.select.files import UnusableFileError, read_document, write_document
 from moeyard.select.spec import ModelSpec, encoding_accepted
 
-ROUNDS = 270
+ROUNDS = 315
 _PARAMETERS = {
     "objective": "regression",
-    "learning_rate": 0.08,
-    "num_leaves": 31,
+    "learning_rate": 0.1,
+    "num_leaves": 48,
+    "lambda_l2": 3,
     "min_data_in_leaf": 5,
     "min_data_in_bin": 1,
     "min_data_per_group": 5,
@@ -33,11 +34,22 @@ _PARAMETERS = {
 _LEVEL_PARAMETERS = _PARAMETERS | {
     "learning_rate": 0.5,
     "num_leaves": 8,
+    "lambda_l2": 0,
     "min_data_in_leaf": 2,
     "feature_fraction": 1,
 }
 _ROUNDS_PER_LEVEL_ROUND = 9
-_FIRST_TREES, _SHORTLIST = 30, 24
+_FIRST_TREES, _SHORTLIST, _BEST_OF_OUTLOOK = 24, 12, 3
+# Half of LightGBM's text, which it needs neither to predict nor to add trees.
+_STATISTICS = ("tree_sizes=", "split_gain=", "leaf_weight=", "leaf_count=", "internal_")
+_CAUTION = 16  # the power of the mean over outlooks; so high, the worst of them nearly decides
+
+
+class Outlook(NamedTuple):
+    """The candidates' features, supposing something that the host cannot know."""
+
+    weight: float
+    features: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -48,16 +60,30 @@ class Model:
     booster: Any
     columns: list[int]  # of the engine's features. A model from an earlier release knows only some
 
-    def predict_us(self, features: np.ndarray) -> np.ndarray:
-        return np.exp(self.booster.predict(features[:, self.columns], num_threads=1))
+    def predict_us(self, features: np.ndarray, trees: int | None = None) -> np.ndarray:
+        return np.exp(self.booster.predict(features[:, self.columns], num_iteration=trees, num_threads=1))
 
-    def fastest(self, features: np.ndarray) -> int:
-        """The row with the least predicted time. To save time, the first trees rule out the slow ones."""
-        rows = np.arange(len(features))
-        if len(rows) > 2 * _SHORTLIST:
-            rough = self.booster.predict(features[:, self.columns], num_iteration=_FIRST_TREES, num_threads=1)
-            rows = np.argsort(rough, kind="stable")[:_SHORTLIST]
-        return int(rows[self.predict_us(features[rows]).argmin()])
+    def hedged_us(self, outlooks: Sequence[Outlook]) -> np.ndarray:
+        return _hedged(outlooks, self._in_each(outlooks, slice(None)))
+
+    def fastest(self, outlooks: Sequence[Outlook], among: Sequence[int] | None = None) -> int:
+        """The row with the least hedged time. To save time, the first trees rule out the slow ones."""
+        rows = np.arange(len(outlooks[0].features)) if among is None else np.array(among)
+        if len(rows) > _SHORTLIST + _BEST_OF_OUTLOOK:
+            rough = self._in_each(outlooks, rows, _FIRST_TREES)
+            likely = _hedged(outlooks, rough).argsort(kind="stable")[:_SHORTLIST]
+            rows = rows[np.union1d(likely, rough.argsort(kind="stable")[:, :_BEST_OF_OUTLOOK])]
+        return int(rows[_hedged(outlooks, self._in_each(outlooks, rows)).argmin()])
+
+    def _in_each(self, outlooks: Sequence[Outlook], rows: Any, trees: int | None = None) -> np.ndarray:
+        features = np.concatenate([each.features[rows] for each in outlooks])
+        return self.predict_us(features, trees).reshape(len(outlooks), -1)
+
+
+def _hedged(outlooks: Sequence[Outlook], times: np.ndarray) -> np.ndarray:
+    """One time for each candidate, which favours those that are near the best in every outlook."""
+    weights, least = np.array([[each.weight] for each in outlooks]), times.min(axis=1, keepdims=True)
+    return (weights * least).sum() * (weights * (times / least) ** _CAUTION).sum(axis=0) ** (1 / _CAUTION)
 
 
 def file_name(engine: Engine, backend: str, arch: str) -> str:
@@ -80,7 +106,7 @@ def fit(
     names = start.spec.feature_names if start else list(engine.feature_names)
     features = [rows[:, start.columns] for rows in features] if start else features
     all_rows, logs = np.concatenate(features), np.log(np.concatenate(times_us))
-    weights = np.concatenate([times.min() / times for times in times_us])
+    weights = np.concatenate([(times.min() / times) ** 1.5 for times in times_us])
     shape_of_row = np.repeat(np.arange(len(features)), [*map(len, features)])
 
     def missing_levels(predicted: np.ndarray) -> np.ndarray:
@@ -110,11 +136,12 @@ def fit(
 
 
 def save(model: Model, path: Path) -> None:
+    lines = model.booster.model_to_string().split("\n")
     body = {
         "spec": dataclasses.asdict(model.spec),
         "kinds": model.kinds,
         "families": model.families,
-        "trees": model.booster.model_to_string().split("\n"),
+        "trees": [line for line in lines if not line.startswith(_STATISTICS)],
     }
     write_document(path, "model", {"sha256": _digest(body)} | body)
 

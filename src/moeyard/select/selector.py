@@ -13,7 +13,7 @@ from moeyard.runtime.device import DeviceInfo
 from moeyard.runtime.source import INCLUDE_DIR
 from moeyard.select.features import Engine
 from moeyard.select.installed import installed_model, installed_pins, warn_once
-from moeyard.select.model import Model
+from moeyard.select.model import Model, Outlook
 from moeyard.select.pins import PinKey
 
 BACKENDS = ("native", "triton")  # those with configurations
@@ -45,8 +45,14 @@ class Selector(ABC, Generic[Problem, Config]):
 
     @abstractmethod
     def features(
-        self, backend: str, problem: Problem, configs: Sequence[Config], info: DeviceInfo
-    ) -> np.ndarray: ...
+        self,
+        backend: str,
+        problem: Problem,
+        configs: Sequence[Config],
+        info: DeviceInfo,
+        uneven: bool = False,
+    ) -> np.ndarray:
+        """`configs` are all the candidates. `uneven` supposes that the groups differ in size."""
 
     @abstractmethod
     def kind_of(self, problem: Problem) -> str:
@@ -66,13 +72,27 @@ class Selector(ABC, Generic[Problem, Config]):
         """The analytic rule's times, if it predicts any."""
         return None
 
+    def uneven_weight(self, problem: Problem) -> float:
+        """How much a choice should suit groups of uneven sizes rather than even ones, from 0 to 1."""
+        return 0
+
+    def outlooks(
+        self, backend: str, problem: Problem, configs: Sequence[Config], info: DeviceInfo
+    ) -> list[Outlook]:
+        weight = self.uneven_weight(problem)
+        return [
+            Outlook(share, self.features(backend, problem, configs, info, uneven))
+            for uneven, share in ((False, 1 - weight), (True, weight))
+            if share
+        ]
+
     def choose(self, backend: str, problem: Problem, info: DeviceInfo, named: Model | None = None) -> Choice:
         """`named` takes the place of the installed model."""
         if pinned := self._pinned(backend, problem, info):
             return Choice(pinned, "pin")
         model = self.serving_model(backend, problem, info, named)
         if model and (configs := self.candidates(backend, problem, info)):
-            return Choice(configs[model.fastest(self.features(backend, problem, configs, info))], "model")
+            return Choice(configs[model.fastest(self.outlooks(backend, problem, configs, info))], "model")
         return Choice(self.analytic(backend, problem, info), "analytic")
 
     def serving_model(
@@ -92,7 +112,7 @@ class Selector(ABC, Generic[Problem, Config]):
         configs = self.candidates(backend, problem, info)
         times: np.ndarray | None
         if model:
-            times = model.predict_us(self.features(backend, problem, configs, info))
+            times = model.hedged_us(self.outlooks(backend, problem, configs, info))
         elif (times := self.estimates_us(backend, problem, configs, info)) is None:
             return [(config, None) for config in configs]
         return [(configs[index], float(times[index])) for index in np.argsort(times, kind="stable")]
