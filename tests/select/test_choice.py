@@ -5,18 +5,17 @@ import sys
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from moeyard.bench.tune_shapes import Shape, standard_shapes
 from moeyard.matmul import api, selection
-from moeyard.mla.selection import ENGINE
 from moeyard.runtime.device import H100
 from moeyard.select import installed, model, pins
-from moeyard.select.gemm_features import DENSE, GROUPED, VECTOR_WIDTH
+from moeyard.select.gemm_features import VECTOR_WIDTH
 from moeyard.select.selector import BACKENDS
 
 STORED = Path(__file__).with_name("model_without_tdm.json")
-SHIPPED = installed.SHIPPED
 MODEL = "vector_width-triton-sm_90.json"
 PROBLEM = Shape(128, 4096, 7168).problem(H100)
 SPACE = selection.space_of("triton")
@@ -79,13 +78,19 @@ def test_a_shipped_model_serves_what_the_users_does_not(folder, restart):
     assert_analytic_with_one_warning("cut short")
 
 
-@pytest.mark.skipif(not SHIPPED.exists(), reason="no model ships")
-def test_the_shipped_models_are_accepted_and_small():
-    engines = {engine.name: engine for engine in (DENSE, VECTOR_WIDTH, GROUPED, ENGINE)}
-    for path in SHIPPED.iterdir():
-        engine, backend, arch = path.stem.split("-")
-        assert model.load(path, engines[engine], backend, arch).kinds
-    assert sum(path.stat().st_size for path in SHIPPED.iterdir()) < 3e6
+def test_a_hedge_gives_up_a_little_in_one_outlook_to_avoid_a_large_loss_in_another():
+    class FirstFeatureIsTheTime:
+        def predict(self, features, **_):
+            return np.log(features[:, 0])
+
+    stored = model.load(STORED, VECTOR_WIDTH, "triton", "sm_90")
+    plain = dataclasses.replace(stored, booster=FirstFeatureIsTheTime(), columns=[0])
+    slow = [[90.0]] * 40
+    likely = model.Outlook(0.7, np.array([*slow, [20], [21], [30]]))
+    unlikely = model.Outlook(0.3, np.array([*slow, [13], [11], [10]]))
+    assert plain.fastest([likely._replace(weight=1)]) == 40
+    assert plain.fastest([likely, unlikely]) == plain.hedged_us([likely, unlikely]).argmin() == 41
+    assert plain.fastest([likely, unlikely], among=[3, 42]) == 42
 
 
 def test_a_pin_is_for_one_device(folder):

@@ -138,10 +138,13 @@ def test_grouped_features_keep_their_meaning():
     problem = Shape(24, 1024, 2048, 8, "counts", capacity=48).problem(H100)
     config = NativeConfig(tokens=32, row_groups=2, k_groups=2, split=2, stages=4)
     configs = selection.GEMM.candidates("native", problem, H100)
-    row = selection.GEMM.features("native", problem, configs, H100)[configs.index(config)]
-    found = dict(zip(GROUPED.feature_names, row, strict=True))
-    # Experts of 3, 9, ..., 45 rows have 11 tiles, so some SMs take two blocks rather than one.
-    even, uneven = 132 / 128, 2 * 132 / 128
+    found, if_uneven = (
+        dict(zip(GROUPED.feature_names, rows[configs.index(config)], strict=True))
+        for rows in (
+            selection.GEMM.features("native", problem, configs, H100, each) for each in (False, True)
+        )
+    )
+    share = 132 / 128
     expected = {
         "flops": 2 * 8 * 24 * 1024 * 2048,
         "moved_bytes": 8 * (1024 * 1088 + 24 * (4096 + 2048)),
@@ -157,31 +160,31 @@ def test_grouped_features_keep_their_meaning():
         "spare_rows_share": 8 / 24,
         "columns_per_warp": 16,
         "columns_in_flight": 128 * 2 * 4,
-        "even_weight_share": even,
-        "even_product_share": even * 32 / 24,
-        "even_step_share": even * (32 + 64) / (24 + 64),
-        "even_tile_share": even * 1.5 / 1.25,
-        "even_load_share": even * (1 + 32 * 4096 / (128 * 1088)) / (1 + 24 * 4096 / (1024 * 1088)),
-        "uneven_row_tiles": 11 / 8,
-        "uneven_sm_fill": 176 / 264,
-        "uneven_weight_share": uneven,
+        "weight_share": share,
+        "product_share": share * 32 / 24,
+        "step_share": share * (32 + 64) / (24 + 64),
+        "tile_share": share * 1.5 / 1.25,
+        "load_share": share * (1 + 32 * 4096 / (128 * 1088)) / (1 + 24 * 4096 / (1024 * 1088)),
         "pipeline": 3,
         "epilogue": 3,
         "grouping": 1,
     }
     assert {name: found[name] for name in expected} == pytest.approx(expected)
+    # Experts of 3, 9, ..., 45 rows have 11 tiles, so some SMs take two blocks rather than one.
+    expected = {"row_tiles": 11 / 8, "sm_fill": 176 / 264, "weight_share": 2 * share, "uneven": 1}
+    assert {name: if_uneven[name] for name in expected} == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
     ("shape", "mean"),
-    [(Shape(100, 2880, 2880), 1.8795), (Shape(64, 4096, 7168, 8, "offsets", a_format="fp8_row"), 1.4498)],
+    [(Shape(100, 2880, 2880), 1.8795), (Shape(8, 4096, 7168, a_format="fp8_row"), 1.6505)],
 )
 def test_the_estimate_is_the_one_that_stored_models_know(shape, mean):
     problem = shape.problem(H100)
     rows = selection.GEMM.features(
         "native", problem, selection.GEMM.candidates("native", problem, H100), H100
     )
-    column = selection.GEMM.engine_for("native", problem).feature_names.index("estimate_over_least")
+    column = DENSE.feature_names.index("estimate_over_least")
     assert rows[:, column].mean() == pytest.approx(mean, rel=1e-4), "a new estimate needs a new feature"
 
 

@@ -80,6 +80,11 @@ def test_features_keep_their_meaning():
         "pieces_per_request": 24 / 6,
         "wave_fill": 60 / 132,
         "prefetch": 2,
+        "prefetch_over_steps": 2 / 5,
+        "even_cuts_per_part": 18 / 20,
+        "even_merged_rows": 24 * 80,
+        "even_cost_share": ((5 + 2 * 32 / 24) * (32 + 48) + 300) / (96 / 132 * (80 + 48) + 300),
+        "uneven_step_share": 5 / (96 / 132),
         "pipeline": 2,
         "kv_format": 2,
     }

@@ -58,8 +58,10 @@ class MLASelector(Selector[Problem, Config]):
         together = side_by_side(configs)
         shared_bytes = [0]  # only Triton's compiler knows what its kernels take
         if backend == "native":
-            shared_bytes = [space.hopper_shared_bytes(case, each.rows, each.stages) for each in configs]
-        equal_parts = np.array([aligned_parts(problem.batch, each.parts) for each in configs])
+            shared_bytes_of = functools.cache(functools.partial(space.hopper_shared_bytes, case))
+            shared_bytes = [shared_bytes_of(each.rows, each.stages) for each in configs]
+        equal_parts_of = functools.cache(functools.partial(aligned_parts, problem.batch))
+        equal_parts = np.array([equal_parts_of(each.parts) for each in configs])
         tile = together.rows, together.step, together.warps, together.stages, together.prefetch
         grid = together.parts, equal_parts, together.cluster, 1
         tilings = AttentionTiling(*tile, *grid, shared_bytes, traits | vars(together))

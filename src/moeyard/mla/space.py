@@ -67,10 +67,14 @@ class Config:
         return f"{fields.pop('kernel')}:" + ",".join(f"{name}={value}" for name, value in fields.items())
 
 
+_shared_config = functools.lru_cache(maxsize=16384)(Config)  # building them is slow, and a call waits for it
+
+
 def candidates(problem: Problem, variant: Variant, info: DeviceInfo) -> list[Config]:
     """Every legal configuration, the default first."""
-    listed = _native if variant.backend == "native" else _portable
-    return list(dict.fromkeys(listed(problem, variant, info)))
+    if variant.backend == "native":
+        return _native(problem, variant, info)
+    return list(dict.fromkeys(_portable(problem, variant, info)))
 
 
 def is_query_major(case: Case, rows: int) -> bool:
@@ -83,7 +87,6 @@ def multiplies_in_registers(arch: str) -> bool:
     return arch.startswith("sm_") and not 90 <= int(arch.removeprefix("sm_")) < 120
 
 
-@functools.lru_cache(maxsize=1024)
 def hopper_shared_bytes(case: Case, rows: int, stages: int) -> int:
     """An upper bound, which the kernel checks as it compiles."""
     latent, scaled = case.widths[0], case.cache == "fp8_656"
@@ -116,7 +119,7 @@ def _native(problem: Problem, variant: Variant, info: DeviceInfo) -> list[Config
         for place, ((stages, in_flight), cluster, prefetch, parts) in zip(
             places, itertools.product(*options), strict=True
         ):
-            config = Config(variant.name, rows, parts, stages, cluster, prefetch, in_flight)
+            config = _shared_config(variant.name, rows, parts, stages, cluster, prefetch, in_flight)
             placed.append((first_place + sum(place), config))
     return [config for _, config in sorted(placed, key=lambda entry: entry[0])]
 

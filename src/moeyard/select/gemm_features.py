@@ -104,7 +104,7 @@ class DenseEngine(Engine):
 
     @staticmethod
     def busiest_sm(work: Work, tiling: Tiling, info: DeviceInfo) -> dict[str, Number]:
-        """Its work over a fair share. Trees cannot multiply, and such ratios mean the same for every shape."""
+        """Its work over a fair share. Trees cannot multiply, and such ratios suit every shape."""
         shares = _UNEVEN_SHARES if work.uneven else (1.0,)
         rows = np.round(work.rows * np.array(shares))[:, None]
         row_tiles = np.ceil(rows / tiling.rows).sum(axis=0) / len(shares)
