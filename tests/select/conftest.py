@@ -3,7 +3,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from moeyard.bench import timing, tune
+from moeyard.bench import tune
 from moeyard.bench.tune_shapes import Shape
 from moeyard.bench.tune_table import Table, write_table
 from moeyard.cli.main import app
@@ -61,7 +61,9 @@ def timed(monkeypatch):
         configs.append(calls[0].args[-1])
         return 100 / len(configs)
 
-    monkeypatch.setattr(timing, "time_us", time_us)
+    monkeypatch.setattr(
+        tune, "times_in_turns_us", lambda rivals, device: [time_us(each, device) for each in rivals]
+    )
     monkeypatch.setattr(tune, "brief_time_us", time_us)
     return configs
 

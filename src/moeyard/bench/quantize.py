@@ -15,7 +15,6 @@ from moeyard.testing.quantize import differing_share
 
 GPU_SHAPES = ((16384, 7168), (16384, 2048), (128, 7168))
 CPU_SHAPES = ((16, 1024),)
-MOST_COPIES = 256  # bounds the graph that a small shape is timed in
 
 
 def measure(device: torch.device, backend: str | None, quick: bool) -> Iterator[Measurement]:
@@ -23,7 +22,7 @@ def measure(device: torch.device, backend: str | None, quick: bool) -> Iterator[
     on_gpu = device.type == "cuda"
     shapes = GPU_SHAPES if on_gpu else CPU_SHAPES
     for rows, columns in shapes[:1] if quick else shapes:
-        copies = min(cold_copies(2 * rows * columns), MOST_COPIES) if on_gpu else 1
+        copies = cold_copies(2 * rows * columns) if on_gpu else 1
         inputs = torch.randn(copies, rows, columns, dtype=torch.bfloat16, device=device)
         for format in FORMATS:
             result = quantize(inputs[0], format, backend=backend)

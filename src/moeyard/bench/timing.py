@@ -9,6 +9,7 @@ import torch
 from moeyard.runtime.arithmetic import ceil_div
 
 COLD_BYTES = 256 << 20  # several times any L2 cache
+MOST_COPIES = 512  # smaller data stays in L2, but its launch then takes most of the time
 REPLAYS = 15
 WARM_UP_REPLAYS = 3
 LEAST_CALLS = 4  # in one graph, so that the cost of starting it is shared
@@ -26,7 +27,7 @@ def floor_us(moved_bytes: int, flops: int, operand_bits: int = 16) -> float:
 
 def cold_copies(bytes_each: int) -> int:
     """How many copies of its data an op must cycle through to find none of it in L2."""
-    return ceil_div(COLD_BYTES, bytes_each)
+    return min(ceil_div(COLD_BYTES, bytes_each), MOST_COPIES)
 
 
 def cold_clones(tensor: torch.Tensor) -> list[torch.Tensor]:

@@ -15,7 +15,7 @@ from moeyard.select.features import Engine
 from moeyard.select.files import UnusableFileError, read_document, write_document
 from moeyard.select.spec import ModelSpec, encoding_accepted
 
-ROUNDS = 315
+ROUNDS = 387
 _PARAMETERS = {
     "objective": "regression",
     "learning_rate": 0.1,
@@ -39,7 +39,7 @@ _LEVEL_PARAMETERS = _PARAMETERS | {
     "feature_fraction": 1,
 }
 _ROUNDS_PER_LEVEL_ROUND = 9
-_FIRST_TREES, _SHORTLIST, _BEST_OF_OUTLOOK = 24, 12, 3
+_FIRST_TREES, _SHORTLIST, _BEST_OF_OUTLOOK = 20, 12, 3
 # Half of LightGBM's text, which it needs neither to predict nor to add trees.
 _STATISTICS = ("tree_sizes=", "split_gain=", "leaf_weight=", "leaf_count=", "internal_")
 _CAUTION = 16  # the power of the mean over outlooks; so high, the worst of them nearly decides
