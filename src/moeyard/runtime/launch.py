@@ -68,13 +68,13 @@ class Kernel:
     ) -> Callable[[], None]:
         """Each call of the result launches the kernel, on the stream that is current then."""
         arguments, device, index = (ctypes.c_char_p * 1)(packed), self._device, self._device.index
+        calls: dict[tuple[int, bool], tuple[Any, ...]] = {}
 
         def launch() -> None:
-            stream = torch._C._cuda_getCurrentRawStream(index)
-            config = _launch_config(
-                grid, threads, shared_bytes, cluster, overlap and overlap_is_allowed.get(), stream
-            )
-            call = config, self._function, ctypes.addressof(arguments), 0
+            stream, overlaps = torch._C._cuda_getCurrentRawStream(index), overlap and overlap_is_allowed.get()
+            if (call := calls.get((stream, overlaps))) is None:
+                config = _launch_config(grid, threads, shared_bytes, cluster, overlaps, stream)
+                call = calls[stream, overlaps] = config, self._function, ctypes.addressof(arguments), 0
             # Switching contexts costs as much as the launch. Where none is current yet, the first try fails.
             if torch._C._cuda_getDevice() != index or cu.cuLaunchKernelEx(*call)[0]:
                 checked(in_context(device, cu.cuLaunchKernelEx, *call))

@@ -139,11 +139,17 @@ def recipe_of(watch: Watch, arguments: Sequence[torch.Tensor], result: Any) -> R
 
 def _builder(result: Any, tensors: list[torch.Tensor]) -> Builder:
     """What makes a result like this one of another call's tensors."""
-    if isinstance(result, torch.Tensor):
-        same = [index for index, each in enumerate(tensors) if each is result]
+
+    def place_of(tensor: torch.Tensor) -> int:
+        same = [index for index, each in enumerate(tensors) if each is tensor]
         if len(same) != 1:
             raise NoRecipeError
-        return operator.itemgetter(same[0])
+        return same[0]
+
+    if isinstance(result, torch.Tensor):
+        return operator.itemgetter(place_of(result))
+    if type(result) is tuple and len(result) > 1 and all(isinstance(each, torch.Tensor) for each in result):
+        return operator.itemgetter(*map(place_of, result))  # as below, but faster
     if result is None or isinstance(result, str):
         return lambda _: result
     if isinstance(result, tuple | list):
