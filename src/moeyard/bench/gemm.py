@@ -27,14 +27,14 @@ def measure(device: torch.device, backend: str | None, quick: bool) -> Iterator[
     torch.manual_seed(0)
     for case in cases(device, quick):
         yield measure_case(case, device, backend, with_variants=case.is_standard and not quick)
-    _weights.cache_clear()
+    cold_weights.cache_clear()
 
 
 def measure_case(
     case: Case, device: torch.device, backend: str | None, with_variants: bool = False
 ) -> Measurement:
     """`with_variants` also times a native call without overlap, and on Triton."""
-    w, copies = _weights(case.experts, case.n, case.k, case.w_format, device)
+    w, copies = cold_weights(case.experts, case.n, case.k, case.w_format, device)
     a = in_format(torch.randn(case.capacity or sum(case.rows), case.k, device=device), case.a_format)
     out = torch.empty(a.shape[0], case.n, dtype=torch.bfloat16, device=device)
     expected_rows = round(sum(case.rows) / len(case.rows))
@@ -78,7 +78,7 @@ def measure_case(
 
 
 @functools.lru_cache(maxsize=2)
-def _weights(
+def cold_weights(
     experts: int, n: int, k: int, format: str, device: torch.device
 ) -> tuple[QuantizedTensor, list[PackedWeight]]:
     """Random weights, and enough packed copies of them to defeat L2."""

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from moeyard.bench import timing
-from moeyard.bench.gemm import _weights
+from moeyard.bench.gemm import cold_weights
 from moeyard.bench.tune_mla_shapes import DecodeShape
 from moeyard.bench.tune_shapes import Shape
 from moeyard.matmul import api
@@ -74,7 +74,9 @@ class GemmWorkload(Workload):
     def __init__(self, shape: Shape, device: torch.device, backend: str) -> None:
         super().__init__(shape, device, backend)
         is_dense = shape.grouping == "dense"
-        _, self.copies = _weights(0 if is_dense else shape.experts, shape.n, shape.k, shape.w_format, device)
+        _, self.copies = cold_weights(
+            0 if is_dense else shape.experts, shape.n, shape.k, shape.w_format, device
+        )
         m, offsets = shape.capacity or shape.needed_rows, offsets_of(shape.counts, device)
         rows = (shape.experts, m) if shape.grouping == "counts" else (m,)
         # Products of unit variance keep the gate off its flat tail, where rounding would decide the error.

@@ -6,6 +6,7 @@ raises its version, and those of the engines derived from it.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -67,7 +68,7 @@ class Engine:
         columns.append(1 if estimates_us is None else estimates_us / estimates_us.min())
         columns.extend(known[sizes:])
         for place, vocabulary in enumerate(self.vocabularies, -len(self.vocabularies)):
-            if np.isnan(columns[place][0]):  # not the candidate's, so the problem's
+            if math.isnan(columns[place][0]):  # not the candidate's, so the problem's
                 columns[place] = vocabulary.code(work.traits[vocabulary.category])
         features = np.empty((len(columns), len(coded)))
         for place, column in enumerate(columns):

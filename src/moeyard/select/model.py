@@ -61,7 +61,9 @@ class Model:
     columns: list[int]  # of the engine's features. A model from an earlier release knows only some
 
     def predict_us(self, features: np.ndarray, trees: int | None = None) -> np.ndarray:
-        return np.exp(self.booster.predict(features[:, self.columns], num_iteration=trees, num_threads=1))
+        if len(self.columns) < features.shape[1]:
+            features = features[:, self.columns]
+        return np.exp(self.booster.predict(features, num_iteration=trees, num_threads=1))
 
     def hedged_us(self, outlooks: Sequence[Outlook]) -> np.ndarray:
         return _hedged(outlooks, self._in_each(outlooks, slice(None)))
@@ -72,7 +74,8 @@ class Model:
         if len(rows) > _SHORTLIST + _BEST_OF_OUTLOOK:
             rough = self._in_each(outlooks, rows, _FIRST_TREES)
             likely = _hedged(outlooks, rough).argsort(kind="stable")[:_SHORTLIST]
-            rows = rows[np.union1d(likely, rough.argsort(kind="stable")[:, :_BEST_OF_OUTLOOK])]
+            best_of_each = rough.argsort(kind="stable")[:, :_BEST_OF_OUTLOOK]
+            rows = rows[sorted({*likely.tolist(), *best_of_each.ravel().tolist()})]
         return int(rows[_hedged(outlooks, self._in_each(outlooks, rows)).argmin()])
 
     def _in_each(self, outlooks: Sequence[Outlook], rows: Any, trees: int | None = None) -> np.ndarray:
@@ -82,6 +85,8 @@ class Model:
 
 def _hedged(outlooks: Sequence[Outlook], times: np.ndarray) -> np.ndarray:
     """One time for each candidate, which favours those that are near the best in every outlook."""
+    if len(outlooks) == 1:
+        return times[0]
     weights, least = np.array([[each.weight] for each in outlooks]), times.min(axis=1, keepdims=True)
     return (weights * least).sum() * (weights * (times / least) ** _CAUTION).sum(axis=0) ** (1 / _CAUTION)
 

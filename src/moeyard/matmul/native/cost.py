@@ -86,7 +86,9 @@ def estimates_us(problem: Problem, configs: Sequence[NativeConfig], info: Device
 
 def _tile_widths(problem: Problem, configs: Sequence[NativeConfig], tokens: Any) -> tuple[Any, Any]:
     """The widths of an expert's tiles, the full one first, and how many it has of each on average."""
-    shares = np.array((1.0,) if problem.grouping == "dense" else _UNEVEN_SHARES)[:, None]
+    if problem.grouping == "dense":  # its last tile is as wide as the others
+        return tokens[None], ceil_div(problem.expected_rows, tokens)[None]
+    shares = np.array(_UNEVEN_SHARES)[:, None]
     full, rest = np.divmod(np.minimum(np.ceil(problem.expected_rows * shares), problem.m), tokens)
     step: Any = np.array([shape.width_step(problem, each) for each in configs])
     return np.vstack([tokens, round_up(rest, step)]), np.vstack([full.sum(axis=0), rest > 0]) / len(shares)
