@@ -87,7 +87,7 @@ def estimates_us(problem: Problem, configs: Sequence[NativeConfig], info: Device
 def _tile_widths(problem: Problem, configs: Sequence[NativeConfig], tokens: Any) -> tuple[Any, Any]:
     """The widths of an expert's tiles, the full one first, and how many it has of each on average."""
     if problem.grouping == "dense":  # its last tile is as wide as the others
-        return tokens[None], ceil_div(problem.expected_rows, tokens)[None]
+        return tokens[None], np.ceil(problem.expected_rows / tokens)[None]
     shares = np.array(_UNEVEN_SHARES)[:, None]
     full, rest = np.divmod(np.minimum(np.ceil(problem.expected_rows * shares), problem.m), tokens)
     step: Any = np.array([shape.width_step(problem, each) for each in configs])
