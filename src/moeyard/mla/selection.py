@@ -49,9 +49,9 @@ class MLASelector(Selector[Problem, Config]):
         sizes = problem.batch, case.heads, case.queries, max(problem.context, 1), problem.page_size
         formats = {"q_format": case.q, "kv_format": case.cache}
         work = AttentionWork(*sizes, problem.flops, problem.moved_bytes, formats)
-        smtogetherpages = "gather" if backend == "native" else "pointers"
+        small_pages = "gather" if backend == "native" else "pointers"
         traits = {
-            "pipeline": _variant(backend, problem).pipeline if problem.has_whole_tiles else smtogetherpages,
+            "pipeline": _variant(backend, problem).pipeline if problem.has_whole_tiles else small_pages,
             "epilogue": "direct" if pieces == 1 else "merge",
             "scheduler": "fixed_splits" if pieces else "even_split",
         }
