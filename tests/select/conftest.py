@@ -74,7 +74,7 @@ def synthetic_table(tmp_path_factory):
     table = Table(H100, "native", "synthetic")
     for n, k in ((4096, 7168), (7168, 2048), (2880, 2880), (2048, 4096)):
         for rows in (8, 64):
-            for shape in (Shape(rows, n, k), Shape(rows, n, k, 8, "counts", 512, uneven=True)):
+            for shape in (Shape(rows, n, k), Shape(rows, n, k, 8, "counts", 512, routing="uneven")):
                 table.times_us[shape] = {
                     str(config): config.consumers
                     * config.cluster

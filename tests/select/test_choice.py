@@ -86,11 +86,11 @@ def test_a_hedge_gives_up_a_little_in_one_outlook_to_avoid_a_large_loss_in_anoth
     stored = model.load(STORED, VECTOR_WIDTH, "triton", "sm_90")
     plain = dataclasses.replace(stored, booster=FirstFeatureIsTheTime(), columns=[0])
     slow = [[90.0]] * 40
-    likely = model.Outlook(0.7, np.array([*slow, [20], [21], [30]]))
-    unlikely = model.Outlook(0.3, np.array([*slow, [13], [11], [10]]))
-    assert plain.fastest([likely._replace(weight=1)]) == 40
-    assert plain.fastest([likely, unlikely]) == plain.hedged_us([likely, unlikely]).argmin() == 41
-    assert plain.fastest([likely, unlikely], among=[3, 42]) == 42
+    times = np.array([[*slow, [20], [21], [30]], [*slow, [13], [11], [10]]])
+    both = model.Outlooks([0.7, 0.3], times)
+    assert plain.fastest(model.Outlooks([1], times[:1])) == 40
+    assert plain.fastest(both) == plain.hedged_us(both).argmin() == 41
+    assert plain.fastest(both, among=[3, 42]) == 42
 
 
 def test_a_pin_is_for_one_device(folder):

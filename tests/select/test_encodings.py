@@ -32,6 +32,11 @@ PUBLISHED = {
 }
 
 
+def features(backend, problem, configs, info=H100, routing="equal"):
+    (rows,) = selection.GEMM.outlooks(backend, problem, configs, info, routing).features
+    return rows
+
+
 def stored_model_for(arch, folder):
     stored = model.load(STORED, VECTOR_WIDTH, "triton", "sm_90")
     model.save(dataclasses.replace(stored, spec=dataclasses.replace(stored.spec, arch=arch)), folder / "old")
@@ -52,7 +57,7 @@ def test_an_unknown_name_is_an_error():
 @pytest.mark.parametrize("engine", [VECTOR_WIDTH, GROUPED])
 def test_derived_engines_inherit_codes_and_carry_their_own_versions(engine):
     assert engine.vocabularies[: len(DENSE.vocabularies)] == DENSE.vocabularies
-    assert set(DENSE.feature_names) < set(engine.feature_names)
+    assert set(DENSE.feature_names) - {"estimate_over_least"} < set(engine.feature_names)
     assert "version" in vars(type(engine))
 
 
@@ -119,7 +124,7 @@ def test_every_candidate_has_codes_that_its_architecture_has(backend, arch):
         problem = Shape(64, 512, 4096, 2, "offsets", a_format=a_format, w_format=w_format).problem(info)
         if reason := space.why_unsupported(problem, info):
             pytest.skip(reason)
-        rows = selection.GEMM.features(backend, problem, space.candidates(problem, info), info)
+        rows = features(backend, problem, space.candidates(problem, info), info)
         assert len({tuple(row) for row in rows}) == len(rows), "a model could not tell two candidates apart"
         for vocabulary in GROUPED.vocabularies:
             codes = set(rows[:, GROUPED.feature_names.index(vocabulary.category)])
@@ -129,7 +134,7 @@ def test_every_candidate_has_codes_that_its_architecture_has(backend, arch):
 def test_remembered_tilings_are_those_of_the_whole_problem():
     problem = Shape(100, 2880, 2880, 64, "offsets", a_format="fp8_row").problem(H100)
     configs = selection.GEMM.candidates("native", problem, H100)
-    rows = selection.GEMM.features("native", problem, configs, H100)
+    rows = features("native", problem, configs, H100)
     found = rows[:, GROUPED.feature_names.index("shared_bytes")].tolist()
     assert found == [shared_bytes(problem, config) for config in configs]
 
@@ -138,10 +143,10 @@ def test_grouped_features_keep_their_meaning():
     problem = Shape(24, 1024, 2048, 8, "counts", capacity=48).problem(H100)
     config = NativeConfig(tokens=32, row_groups=2, k_groups=2, split=2, stages=4)
     configs = selection.GEMM.candidates("native", problem, H100)
-    found, if_uneven = (
+    found, if_random, if_uneven = (
         dict(zip(GROUPED.feature_names, rows[configs.index(config)], strict=True))
         for rows in (
-            selection.GEMM.features("native", problem, configs, H100, each) for each in (False, True)
+            features("native", problem, configs, H100, each) for each in ("equal", "random", "uneven")
         )
     )
     share = 132 / 128
@@ -171,8 +176,21 @@ def test_grouped_features_keep_their_meaning():
     }
     assert {name: found[name] for name in expected} == pytest.approx(expected)
     # Experts of 3, 9, ..., 45 rows have 11 tiles, so some SMs take two blocks rather than one.
-    expected = {"row_tiles": 11 / 8, "sm_fill": 176 / 264, "weight_share": 2 * share, "uneven": 1}
+    expected = {"row_tiles": 11 / 8, "sm_fill": 176 / 264, "weight_share": 2 * share}
     assert {name: if_uneven[name] for name in expected} == pytest.approx(expected)
+    # 24 rows, give or take 1, 2, 4 and 8, all fit one tile.
+    assert (if_random["row_tiles"], if_random["rows_deviation"]) == pytest.approx((1, (85 / 4) ** 0.5 / 24))
+
+
+@pytest.mark.parametrize(("capacity", "routings"), [(0, 3), (4096, 2)])
+def test_outlooks_computed_together_are_those_computed_alone(capacity, routings):
+    problem = Shape(64, 2880, 2880, 32, "offsets", capacity).problem(H100)
+    configs = selection.GEMM.candidates("native", problem, H100)
+    weights, together = selection.GEMM.outlooks("native", problem, configs, H100)
+    alone = [features("native", problem, configs, H100, each) for each in ("equal", "random", "uneven")]
+    assert sum(weights) == pytest.approx(1) and together.tolist() == [
+        each.tolist() for each in alone[-routings:]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -181,9 +199,7 @@ def test_grouped_features_keep_their_meaning():
 )
 def test_the_estimate_is_the_one_that_stored_models_know(shape, mean):
     problem = shape.problem(H100)
-    rows = selection.GEMM.features(
-        "native", problem, selection.GEMM.candidates("native", problem, H100), H100
-    )
+    rows = features("native", problem, selection.GEMM.candidates("native", problem, H100), H100)
     column = DENSE.feature_names.index("estimate_over_least")
     assert rows[:, column].mean() == pytest.approx(mean, rel=1e-4), "a new estimate needs a new feature"
 
@@ -191,5 +207,5 @@ def test_the_estimate_is_the_one_that_stored_models_know(shape, mean):
 @pytest.mark.parametrize(("n", "out_bytes"), [(4096, 16), (4098, 4), (4097, 2)])
 def test_vector_widths_follow_the_alignment(n, out_bytes):
     config = TritonConfig("bf16", 16, 64, 128, 4, 2, 1, "async", "direct")
-    row = selection.GEMM.features("triton", Shape(16, n, 256).problem(H100), [config], H100)[0]
+    row = features("triton", Shape(16, n, 256).problem(H100), [config], H100)[0]
     assert row[VECTOR_WIDTH.feature_names.index("out_vector_bytes")] == out_bytes

@@ -61,7 +61,7 @@ def test_every_candidate_has_codes_that_its_architecture_has(backend, arch):
         (("bf16", "bf16"), ("fp8", "fp8"), ("fp16", "fp8_656")), (16, 64)
     ):
         problem = DecodeShape(8, 2, 64, 4096, False, 0, *formats, page_size).problem(info)
-        rows = MLA.features(backend, problem, MLA.candidates(backend, problem, info), info)
+        (rows,) = MLA.outlooks(backend, problem, MLA.candidates(backend, problem, info), info).features
         assert len({tuple(row) for row in rows}) == len(rows), "a model could not tell two candidates apart"
         for vocabulary in ENGINE.vocabularies:
             codes = set(rows[:, ENGINE.feature_names.index(vocabulary.category)])
@@ -71,7 +71,8 @@ def test_every_candidate_has_codes_that_its_architecture_has(backend, arch):
 def test_features_keep_their_meaning():
     problem = DecodeShape(6, 2, 40, 1024, page_size=16, **FP8).problem(H100)
     config = space.Config("hopper_fp8", rows=32, parts=20, stages=3, prefetch=2)
-    found = dict(zip(ENGINE.feature_names, MLA.features("native", problem, [config], H100)[0], strict=True))
+    ((row,),) = MLA.outlooks("native", problem, [config], H100).features
+    found = dict(zip(ENGINE.feature_names, row, strict=True))
     expected = {
         "row_tiles": 3,
         "tile_fill": 80 / 96,

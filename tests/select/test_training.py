@@ -1,6 +1,7 @@
 import dataclasses
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from moeyard.bench import tune_training as training
@@ -10,6 +11,7 @@ from moeyard.matmul import api, selection
 from moeyard.runtime.device import H100
 from moeyard.select import model
 from moeyard.select.gemm_features import DENSE, VECTOR_WIDTH
+from moeyard.select.routings import typical_counts
 
 STORED = Path(__file__).with_name("model_without_tdm.json")
 
@@ -88,11 +90,19 @@ def test_a_warm_start_adds_trees_if_the_encoding_is_accepted(command, folder):
         command("tune", "train", table_for(dataclasses.replace(H100, arch="gfx950")), *options)
 
 
-def test_the_standard_shapes_have_uneven_routing_and_mostly_empty_buffers():
+def test_the_standard_shapes_have_each_routing_and_mostly_empty_buffers():
     shapes = list(standard_shapes(H100, "bf16", "mxfp4"))
     assert len(set(shapes)) == len(shapes)
     for shape in shapes:
         assert sum(shape.counts) == shape.rows * shape.experts
         assert shape.problem(H100).m >= shape.needed_rows
     assert any(max(shape.counts) > 10 * min(shape.counts) for shape in shapes)
+    assert any(shape.rows < max(shape.counts) < 1.3 * shape.rows for shape in shapes)
     assert any(shape.capacity >= 4 * shape.needed_rows for shape in shapes)
+
+
+@pytest.mark.parametrize(("mean", "experts"), [(8, 33), (64, 32), (1000, 256)])
+def test_random_routing_has_the_quantiles_of_a_balanced_router(mean, experts):
+    draws = np.random.default_rng(0).multinomial(mean * experts, [1 / experts] * experts, size=400)
+    expected, counts = np.sort(draws).mean(axis=0), np.array(typical_counts(mean, "random", experts))
+    assert counts.sum() == mean * experts and abs(counts - expected).mean() < 0.15 * mean**0.5

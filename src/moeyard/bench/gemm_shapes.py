@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from moeyard.formats.numbers import FORMATS
+from moeyard.select.routings import typical_counts
 from moeyard.testing.gemm import ACTIVATION_FORMATS
 
 DEEPSEEK = ((4096, 7168), (7168, 2048))  # (N, K) of an expert's two matrices
@@ -85,8 +86,7 @@ def format_pair_cases() -> Iterator[Case]:
         yield Case("dense, every pair of formats", (m,), *DEEPSEEK[0], a_format, w_format, peer=None)
 
 
-def spread(mean: int, count: int) -> list[int]:
-    """From almost none to twice the mean, in shuffled order, much as real routing gives."""
-    ranks = torch.randperm(count, generator=torch.Generator().manual_seed(0)).tolist()
-    ends = [mean * rank**2 // count for rank in range(count + 1)]
-    return [ends[rank + 1] - ends[rank] for rank in ranks]
+def spread(mean: int, count: int, routing: str = "uneven") -> list[int]:
+    """`typical_counts`, in shuffled order."""
+    counts = typical_counts(mean, routing, count)
+    return [counts[rank] for rank in torch.randperm(count, generator=torch.Generator().manual_seed(0))]

@@ -50,6 +50,10 @@ class DecodeShape(NamedTuple):
         return f"{self.heads},{next_power_of_two(self.context)}"
 
     @property
+    def routing(self) -> None:
+        """Only grouped products have one."""
+
+    @property
     def lengths(self) -> list[int]:
         lengths = spread(self.context, self.batch) if self.uneven else [self.context] * self.batch
         return [max(length, self.queries) for length in lengths]

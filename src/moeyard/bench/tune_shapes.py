@@ -33,13 +33,22 @@ _PROJECTIONS = (
 )
 _DENSE_ROWS = (1, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 400, 1024, 2048, 4096)
 _EXPERT_ROWS = (2, 4, 8, 16, 24, 32, 48, 64, 128, 256, 1024)
-# Experts, grouping, uneven routing, and the buffer's rows for each expected one. Each size takes two.
-_VARIATIONS: tuple[tuple[int, Grouping, bool, int], ...] = (
-    (32, "offsets", False, 0),
-    (32, "offsets", True, 0),
-    (8, "counts", True, 8),
-    (32, "offsets", True, 4),
-    (8, "offsets", True, 0),
+_RANDOM_ROWS = (*_EXPERT_ROWS, 96, 192, 512)
+# Experts, grouping, routing, and the buffer's rows for each expected one.
+Variation = tuple[int, Grouping, str, int]
+_VARIATIONS: tuple[Variation, ...] = (  # each of `_EXPERT_ROWS` takes two
+    (32, "offsets", "equal", 0),
+    (32, "offsets", "uneven", 0),
+    (8, "counts", "uneven", 8),
+    (32, "offsets", "uneven", 4),
+    (8, "offsets", "uneven", 0),
+)
+_RANDOM_VARIATIONS: tuple[Variation, ...] = (
+    (32, "offsets", "random", 0),
+    (8, "offsets", "random", 0),
+    (32, "offsets", "random", 4),
+    (32, "offsets", "random", 0),
+    (8, "counts", "random", 8),
 )
 _TOP_KS = (4, 8)  # the experts that a single token keeps busy
 
@@ -51,7 +60,7 @@ class Shape(NamedTuple):
     experts: int = 1
     grouping: Grouping = "dense"
     capacity: int = 0  # rows of the buffer, or of one expert's with counts; 0 for just enough
-    uneven: bool = False
+    routing: str = "equal"  # as in `typical_counts`
     a_format: str = "bf16"
     w_format: str = "mxfp4"
     output: Output = "plain"
@@ -67,7 +76,7 @@ class Shape(NamedTuple):
 
     @property
     def counts(self) -> list[int]:
-        return spread(self.rows, self.experts) if self.uneven else [self.rows] * self.experts
+        return spread(self.rows, self.experts, self.routing)
 
     @property
     def needed_rows(self) -> int:
@@ -87,7 +96,8 @@ class Shape(NamedTuple):
         text = f"{self.a_format} x {self.w_format}, {self.rows} x {self.n} x {self.k}"
         text += ", gathered" * self.gathered + ", gated" * (self.output == "gated")
         if self.grouping != "dense":
-            text += f", {self.experts} {'uneven ' * self.uneven}experts by {self.grouping}"
+            routing = f"{self.routing} ".removeprefix("equal ")
+            text += f", {self.experts} {routing}experts by {self.grouping}"
         return text + (f" in {self.capacity} rows" if self.capacity else "")
 
 
@@ -129,7 +139,7 @@ def parse_shape(
     if gathered and grouping != "offsets":
         raise ValueError("--gathered needs a shape with experts, and no --capacity")
     kind = a_format, w_format, _output(gated), gathered
-    return Shape(rows, n, k, experts, grouping, capacity or 0, False, *kind)
+    return Shape(rows, n, k, experts, grouping, capacity or 0, "equal", *kind)
 
 
 def standard_shapes(
@@ -139,7 +149,7 @@ def standard_shapes(
     gated: bool = False,
     gathered: bool = False,
 ) -> Iterator[Shape]:
-    """Even and uneven routing, and full and mostly empty buffers. They are tiny for the interpreter."""
+    """Each routing, and full and mostly empty buffers. They are tiny for the interpreter."""
     _check_formats(a_format, w_format, gathered)
     if gathered:
         gated_shapes = standard_shapes(info, a_format, w_format, gated=True)
@@ -149,18 +159,18 @@ def standard_shapes(
     if not info.is_gpu:
         for k in (128, 256):
             yield Shape(3, 64, k, **kind)
-            yield Shape(3, 64, k, 2, "offsets", uneven=True, **kind)
+            yield Shape(3, 64, k, 2, "offsets", routing="uneven", **kind)
         return
     for index, (n, k) in enumerate(_GATED_FAMILIES if gated else _EXPERT_FAMILIES + _PROJECTIONS):
         # Every other row count, since more families teach a model more than closer rows do.
         yield from (Shape(rows, n, k, **kind) for rows in _DENSE_ROWS[index % 2 :: 2])
-    variations = itertools.pairwise(itertools.cycle(_VARIATIONS))
+    pairs, randoms = itertools.pairwise(itertools.cycle(_VARIATIONS)), itertools.cycle(_RANDOM_VARIATIONS)
     for n, k in _GATED_FAMILIES if gated else _EXPERT_FAMILIES:
         shapes = [Shape(1, n, k, top_k, "offsets", **kind) for top_k in _TOP_KS]
-        for rows, pair in zip(_EXPERT_ROWS, variations, strict=False):
-            for experts, grouping, uneven, room in pair:
-                capacity = room * rows * (experts if grouping == "offsets" else 1)
-                shapes.append(Shape(rows, n, k, experts, grouping, capacity, uneven, **kind))
+        varied = [(rows, each) for rows in _EXPERT_ROWS for each in next(pairs)]
+        for rows, (experts, grouping, routing, room) in [*varied, *zip(_RANDOM_ROWS, randoms, strict=False)]:
+            capacity = room * rows * (experts if grouping == "offsets" else 1)
+            shapes.append(Shape(rows, n, k, experts, grouping, capacity, routing, **kind))
         yield from sorted(shapes, key=lambda shape: shape.experts)  # neighbours share their weights
 
 

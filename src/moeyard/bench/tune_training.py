@@ -12,7 +12,7 @@ import numpy as np
 from moeyard.bench.tune_table import Table
 from moeyard.bench.tune_workloads import AnyShape
 from moeyard.select.features import Engine
-from moeyard.select.model import Model, Outlook, fit
+from moeyard.select.model import Model, Outlooks, fit
 from moeyard.select.spec import ModelSpec
 
 FOLDS = 5
@@ -28,7 +28,7 @@ class Sample(NamedTuple):
     features: np.ndarray  # of those, with the routing that they were timed on
     analytic: str
     candidates: Sequence[str] = ()  # all that are legal
-    outlooks: Sequence[Outlook] = ()  # of those, as a call sees them
+    outlooks: Outlooks = Outlooks([], np.empty(0))  # of those, as a call sees them
 
 
 def samples_by_engine(table: Table) -> dict[Engine, list[Sample]]:
@@ -39,9 +39,8 @@ def samples_by_engine(table: Table) -> dict[Engine, list[Sample]]:
         configs = selector.candidates(backend, problem, info)
         names = [*map(str, configs)]
         if timed := {name: time for name in names if (time := times.get(name))}:
-            features = selector.features(backend, problem, configs, info, shape.uneven)[
-                [*map(names.index, timed)]
-            ]
+            as_timed = selector.outlooks(backend, problem, configs, info, shape.routing)
+            features = as_timed.features[0, [*map(names.index, timed)]]
             analytic = str(selector.analytic(backend, problem, info))
             outlooks = selector.outlooks(backend, problem, configs, info)
             sample = Sample(shape, selector.kind_of(problem), timed, features, analytic, names, outlooks)

@@ -14,13 +14,15 @@ from moeyard.matmul.space import Config, Problem, row_bytes
 from moeyard.runtime.device import DeviceInfo
 from moeyard.select.features import Engine
 from moeyard.select.gemm_features import DENSE, GROUPED, VECTOR_WIDTH, Tiling, Work
+from moeyard.select.model import Outlooks
+from moeyard.select.routings import typical_counts
 from moeyard.select.selector import Selector
 
 if TYPE_CHECKING:
     from moeyard.matmul.native.config import NativeConfig
     from moeyard.matmul.triton.space import TritonConfig
 
-_UNEVEN_WEIGHT = 0.7
+_TYPICAL = 8  # experts that stand for all
 
 
 class GemmSelector(Selector[Problem, Config]):
@@ -45,21 +47,24 @@ class GemmSelector(Selector[Problem, Config]):
             return GROUPED
         return DENSE if backend == "native" else VECTOR_WIDTH
 
-    def features(
+    def outlooks(
         self,
         backend: str,
         problem: Problem,
         configs: Sequence[Config],
         info: DeviceInfo,
-        uneven: bool = False,
-    ) -> np.ndarray:
+        routing: str | None = None,
+    ) -> Outlooks:
+        weights = {routing: 1.0} if routing else _routing_weights(problem)
         work = Work(
             rows=problem.expected_rows,
             n=problem.n,
             k=problem.k,
             groups=min(problem.experts, problem.m) if problem.grouping == "offsets" else problem.experts,
             capacity=_capacity(problem),
-            uneven=uneven,
+            typical_rows=np.array(
+                [typical_counts(problem.expected_rows, each, _TYPICAL) for each in weights]
+            ),
             a_row_bytes=row_bytes(problem.a_format, problem.k),
             w_row_bytes=row_bytes(problem.w_format, problem.k),
             out_item_bytes=problem.out_dtype.itemsize,
@@ -72,15 +77,8 @@ class GemmSelector(Selector[Problem, Config]):
             coded = [known[config] for config in configs]
         else:
             coded = [_coded_triton(engine, problem.sizeless, config) for config in configs]
-        # The estimate supposes a routing of its own.
-        estimates = None if engine is GROUPED else self.estimates_us(backend, problem, configs, info)
-        return engine.encode(work, np.array(coded), info, estimates)
-
-    def uneven_weight(self, problem: Problem) -> float:
-        if problem.grouping == "dense" or problem.expected_rows == 1:
-            return 0
-        # A buffer has room to spare because the counts vary.
-        return 1 if _capacity(problem) >= 2 * problem.experts * problem.expected_rows else _UNEVEN_WEIGHT
+        estimates = self.estimates_us(backend, problem, configs, info) if engine.reads_estimate else None
+        return Outlooks([*weights.values()], engine.encode(work, np.array(coded), info, estimates))
 
     def kind_of(self, problem: Problem) -> str:
         out = str(problem.out_dtype).removeprefix("torch.")
@@ -96,6 +94,15 @@ class GemmSelector(Selector[Problem, Config]):
 
 GEMM = GemmSelector()
 choose = GEMM.choose
+
+
+def _routing_weights(problem: Problem) -> dict[str, float]:
+    """How much a choice should suit each routing."""
+    if problem.grouping == "dense" or problem.expected_rows == 1:
+        return {"equal": 1}
+    if _capacity(problem) >= 2 * problem.experts * problem.expected_rows:  # since the counts vary
+        return {"random": 0.5, "uneven": 0.5}
+    return {"equal": 0.2, "random": 0.4, "uneven": 0.4}
 
 
 def _capacity(problem: Problem) -> int:

@@ -24,12 +24,13 @@ def side_by_side(configs: Sequence[Any]) -> Any:
 
 
 class Engine:
-    """A row of features has the engine's numbers, the op's estimate, the settings and the categories."""
+    """A row of features has the engine's numbers, any estimate, the settings and the categories."""
 
     name: ClassVar[str]
     version: ClassVar[int]
     vocabularies: ClassVar[tuple[Vocabulary, ...]]
     inputs: ClassVar[tuple[Any, Any]]  # the types of a problem and of a candidate
+    reads_estimate: ClassVar[bool] = False  # the time that the op's analytic rule predicts
 
     def __init__(self, settings: Sequence[str] = ()) -> None:
         """`settings` names further numbers among a candidate's traits, which are taken as they are."""
@@ -40,7 +41,7 @@ class Engine:
         # The names come from the code that computes the values, so the two cannot disagree.
         work, tiling = (each(*[1] * (len(each._fields) - 1), {}) for each in self.inputs)
         numbers = self.numbers(work, tiling, DeviceInfo("", "", 1, 1, 1))
-        return (*numbers, "estimate_over_least", *self.settings, *self.categories)
+        return (*numbers, *["estimate_over_least"] * self.reads_estimate, *self.settings, *self.categories)
 
     @property
     def categories(self) -> list[str]:
@@ -62,18 +63,23 @@ class Engine:
     def encode(
         self, work: Any, coded: np.ndarray, info: DeviceInfo, estimates_us: np.ndarray | None = None
     ) -> np.ndarray:
-        """One row for each of a problem's candidates, computed together since a call waits for them."""
+        """[outlook, candidate, feature], computed together since a call waits for them."""
         known, sizes = coded.T.copy(), len(self.inputs[1]._fields) - 1
         columns = list(self.numbers(work, self.inputs[1](*known[:sizes], {}), info).values())
-        columns.append(1 if estimates_us is None else estimates_us / estimates_us.min())
+        if estimates_us is not None:
+            columns.append(estimates_us / estimates_us.min())
         columns.extend(known[sizes:])
         for place, vocabulary in enumerate(self.vocabularies, -len(self.vocabularies)):
             if math.isnan(columns[place][0]):  # not the candidate's, so the problem's
                 columns[place] = vocabulary.code(work.traits[vocabulary.category])
-        features = np.empty((len(columns), len(coded)))
+        features = np.empty((len(columns), self.outlooks(work), len(coded)))
         for place, column in enumerate(columns):
             features[place] = column
-        return features.T
+        return features.transpose(1, 2, 0)
+
+    def outlooks(self, work: Any) -> int:
+        """How many things `work` supposes that the host cannot know."""
+        return 1
 
     def numbers(self, work: Any, tiling: Any, info: DeviceInfo) -> dict[str, Number]:
         raise NotImplementedError

@@ -10,7 +10,6 @@ from moeyard.select.encodings import GEMM_VOCABULARIES, GROUPING, Vocabulary
 from moeyard.select.features import Engine, Number
 
 _WIDEST_ACCESS = 16  # bytes, for one thread
-_UNEVEN_SHARES = tuple(eighths / 8 for eighths in range(1, 16, 2))
 _DECODE_ROWS = 64  # decoding a weight costs as much as this many more rows
 _START_DEPTH = 512  # starting and ending a tile costs as much as this much more of K
 _BALANCED_ROWS = 96  # memory bounds a tile with fewer
@@ -24,7 +23,7 @@ class Work(NamedTuple):
     k: int
     groups: int
     capacity: int  # rows that the buffers hold, over all groups
-    uneven: bool  # whether the groups are supposed to have from no rows to twice the expected
+    typical_rows: Number  # [outlook, group], of a few groups that stand for all
     a_row_bytes: int
     w_row_bytes: int
     out_item_bytes: int
@@ -53,11 +52,19 @@ def usable_sms(cluster: Number, info: DeviceInfo) -> Number:
     return np.where(cluster <= 2, info.sm_count, max(info.sm_count * 10 // 11, 1))
 
 
+def _over_least(values: np.ndarray) -> np.ndarray:
+    return values / values.min(axis=-1, keepdims=True)
+
+
 class DenseEngine(Engine):
     name = "dense"
     version = 2
     vocabularies: ClassVar[tuple[Vocabulary, ...]] = GEMM_VOCABULARIES
     inputs = Work, Tiling
+    reads_estimate = True
+
+    def outlooks(self, work: Work) -> int:
+        return len(work.typical_rows)
 
     def numbers(self, work: Work, tiling: Tiling, info: DeviceInfo) -> dict[str, Number]:
         tiles = work.groups * np.ceil(work.rows / tiling.rows) * np.ceil(work.n / tiling.columns)
@@ -105,10 +112,10 @@ class DenseEngine(Engine):
     @staticmethod
     def busiest_sm(work: Work, tiling: Tiling, info: DeviceInfo) -> dict[str, Number]:
         """Its work over a fair share. Trees cannot multiply, and such ratios suit every shape."""
-        shares = _UNEVEN_SHARES if work.uneven else (1.0,)
-        rows = np.round(work.rows * np.array(shares))[:, None]
-        row_tiles = np.ceil(rows / tiling.rows).sum(axis=0) / len(shares)
-        width = np.ceil(rows / tiling.row_step).sum(axis=0) * tiling.row_step / (row_tiles * len(shares))
+        rows = np.atleast_3d(work.typical_rows)
+        all_tiles = np.ceil(rows / tiling.rows).sum(axis=1)
+        row_tiles = all_tiles / rows.shape[1]
+        width = np.ceil(rows / tiling.row_step).sum(axis=1) * tiling.row_step / all_tiles
         cluster, slices = tiling.blocks_along_k * tiling.multicast, tiling.slices_in_block
         blocks = work.groups * row_tiles * np.ceil(work.n / (tiling.columns * tiling.multicast)) * cluster
         load = blocks / usable_sms(cluster, info)
@@ -130,9 +137,9 @@ class DenseEngine(Engine):
             "step_share": step,
             "tile_share": tile,
             "load_share": loads,
-            "weights_over_least": weights / weights.min(),
-            "step_over_least": step / step.min(),
-            "tile_over_least": tile / tile.min(),
+            "weights_over_least": _over_least(weights),
+            "step_over_least": _over_least(step),
+            "tile_over_least": _over_least(tile),
         }
 
 
@@ -141,6 +148,7 @@ class VectorWidthEngine(DenseEngine):
 
     name = "vector_width"
     version = 2
+    reads_estimate = False
 
     def numbers(self, work: Work, tiling: Tiling, info: DeviceInfo) -> dict[str, Number]:
         def width(tile_bytes: Number, alignment: int = _WIDEST_ACCESS) -> Number:
@@ -157,16 +165,18 @@ class VectorWidthEngine(DenseEngine):
 
 class GroupedEngine(DenseEngine):
     name = "grouped"
-    version = 3
+    version = 4
+    reads_estimate = False  # which supposes a routing of its own
     vocabularies = (*DenseEngine.vocabularies, GROUPING)
 
     def numbers(self, work: Work, tiling: Tiling, info: DeviceInfo) -> dict[str, Number]:
+        rows = np.atleast_3d(work.typical_rows)
         return super().numbers(work, tiling, info) | {
             "groups": work.groups,
             "buffer_fill": work.groups * work.rows / work.capacity,
             # Uneven routing spills into another tile when this is small.
             "spare_rows_share": -work.rows % tiling.rows / work.rows,
-            "uneven": work.uneven,
+            "rows_deviation": np.sqrt(((rows - work.rows) ** 2).sum(axis=1) / rows.shape[1]) / work.rows,
         }
 
 

@@ -41,7 +41,7 @@ class AttentionTiling(NamedTuple):
 
 class AttentionEngine(Engine):
     name = "mla"
-    version = 2
+    version = 3
     vocabularies = MLA_VOCABULARIES
     inputs = AttentionWork, AttentionTiling
 

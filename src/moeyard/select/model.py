@@ -45,11 +45,11 @@ _STATISTICS = ("tree_sizes=", "split_gain=", "leaf_weight=", "leaf_count=", "int
 _CAUTION = 16  # the power of the mean over outlooks; so high, the worst of them nearly decides
 
 
-class Outlook(NamedTuple):
-    """The candidates' features, supposing something that the host cannot know."""
+class Outlooks(NamedTuple):
+    """The candidates' features, under each of a few guesses at something that the host cannot know."""
 
-    weight: float
-    features: np.ndarray
+    weights: Sequence[float]  # which add up to 1
+    features: np.ndarray  # [outlook, candidate, feature]
 
 
 @dataclass(frozen=True)
@@ -65,30 +65,30 @@ class Model:
             features = features[:, self.columns]
         return np.exp(self.booster.predict(features, num_iteration=trees, num_threads=1))
 
-    def hedged_us(self, outlooks: Sequence[Outlook]) -> np.ndarray:
-        return _hedged(outlooks, self._in_each(outlooks, slice(None)))
+    def hedged_us(self, outlooks: Outlooks) -> np.ndarray:
+        return _hedged(outlooks.weights, self._in_each(outlooks.features))
 
-    def fastest(self, outlooks: Sequence[Outlook], among: Sequence[int] | None = None) -> int:
-        """The row with the least hedged time. To save time, the first trees rule out the slow ones."""
-        rows = np.arange(len(outlooks[0].features)) if among is None else np.array(among)
+    def fastest(self, outlooks: Outlooks, among: Sequence[int] | None = None) -> int:
+        """The candidate with the least hedged time. To save time, the first trees rule out the slow ones."""
+        weights, features = outlooks
+        rows = np.arange(features.shape[1]) if among is None else np.array(among)
         if len(rows) > _SHORTLIST + _BEST_OF_OUTLOOK:
-            rough = self._in_each(outlooks, rows, _FIRST_TREES)
-            likely = _hedged(outlooks, rough).argsort(kind="stable")[:_SHORTLIST]
+            rough = self._in_each(features[:, rows], _FIRST_TREES)
+            likely = _hedged(weights, rough).argsort(kind="stable")[:_SHORTLIST]
             best_of_each = rough.argsort(kind="stable")[:, :_BEST_OF_OUTLOOK]
             rows = rows[sorted({*likely.tolist(), *best_of_each.ravel().tolist()})]
-        return int(rows[_hedged(outlooks, self._in_each(outlooks, rows)).argmin()])
+        return int(rows[_hedged(weights, self._in_each(features[:, rows])).argmin()])
 
-    def _in_each(self, outlooks: Sequence[Outlook], rows: Any, trees: int | None = None) -> np.ndarray:
-        features = np.concatenate([each.features[rows] for each in outlooks])
-        return self.predict_us(features, trees).reshape(len(outlooks), -1)
+    def _in_each(self, features: np.ndarray, trees: int | None = None) -> np.ndarray:
+        return self.predict_us(features.reshape(-1, features.shape[-1]), trees).reshape(features.shape[:2])
 
 
-def _hedged(outlooks: Sequence[Outlook], times: np.ndarray) -> np.ndarray:
+def _hedged(weights: Sequence[float], times: np.ndarray) -> np.ndarray:
     """One time for each candidate, which favours those that are near the best in every outlook."""
-    if len(outlooks) == 1:
+    if len(weights) == 1:
         return times[0]
-    weights, least = np.array([[each.weight] for each in outlooks]), times.min(axis=1, keepdims=True)
-    return (weights * least).sum() * (weights * (times / least) ** _CAUTION).sum(axis=0) ** (1 / _CAUTION)
+    shares, least = np.array(weights)[:, None], times.min(axis=1, keepdims=True)
+    return (shares * least).sum() * (shares * (times / least) ** _CAUTION).sum(axis=0) ** (1 / _CAUTION)
 
 
 def file_name(engine: Engine, backend: str, arch: str) -> str:

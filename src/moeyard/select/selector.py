@@ -13,7 +13,7 @@ from moeyard.runtime.device import DeviceInfo
 from moeyard.runtime.source import INCLUDE_DIR
 from moeyard.select.features import Engine
 from moeyard.select.installed import installed_model, installed_pins, warn_once
-from moeyard.select.model import Model, Outlook
+from moeyard.select.model import Model, Outlooks
 from moeyard.select.pins import PinKey
 
 BACKENDS = ("native", "triton")  # those with configurations
@@ -44,15 +44,15 @@ class Selector(ABC, Generic[Problem, Config]):
     def engine_for(self, backend: str, problem: Problem) -> Engine: ...
 
     @abstractmethod
-    def features(
+    def outlooks(
         self,
         backend: str,
         problem: Problem,
         configs: Sequence[Config],
         info: DeviceInfo,
-        uneven: bool = False,
-    ) -> np.ndarray:
-        """`configs` are all the candidates. `uneven` supposes that the groups differ in size."""
+        routing: str | None = None,
+    ) -> Outlooks:
+        """`configs` are all the candidates. A `routing` that is known leaves one outlook."""
 
     @abstractmethod
     def kind_of(self, problem: Problem) -> str:
@@ -71,20 +71,6 @@ class Selector(ABC, Generic[Problem, Config]):
     ) -> np.ndarray | None:
         """The analytic rule's times, if it predicts any."""
         return None
-
-    def uneven_weight(self, problem: Problem) -> float:
-        """How much a choice should suit groups of uneven sizes rather than even ones, from 0 to 1."""
-        return 0
-
-    def outlooks(
-        self, backend: str, problem: Problem, configs: Sequence[Config], info: DeviceInfo
-    ) -> list[Outlook]:
-        weight = self.uneven_weight(problem)
-        return [
-            Outlook(share, self.features(backend, problem, configs, info, uneven))
-            for uneven, share in ((False, 1 - weight), (True, weight))
-            if share
-        ]
 
     def choose(self, backend: str, problem: Problem, info: DeviceInfo, named: Model | None = None) -> Choice:
         """`named` takes the place of the installed model."""
