@@ -73,7 +73,7 @@ def test_a_round_is_two_kernels_within_the_cap_on_sms(backend, monkeypatch, make
     assert isinstance(engine, ArenaEngine)
     for key, launch in list(engine._launchers.items()):
         monkeypatch.setitem(
-            engine._launchers, key, lambda p, launch=launch: (blocks.append(p["blocks"]), launch(p))
+            engine._launchers, key, lambda p, launch=launch: blocks.append(p["blocks"]) or launch(p)
         )
     graph = torch.cuda.CUDAGraph(keep_graph=True)
     with torch.cuda.graph(graph):

@@ -10,6 +10,7 @@ import triton
 
 from moeyard.mla.native.append import append_source
 from moeyard.mla.native.decode import decode_source, merge_source
+from moeyard.mla.native.states import states_source
 from moeyard.mla.registry import Case, find_variant
 from moeyard.mla.selection import choose_config
 from moeyard.mla.space import Problem
@@ -64,6 +65,11 @@ def test_merge_compiles(ways, units):
 @pytest.mark.parametrize("cache", ["bf16", "fp8", "fp8_656"])
 def test_append_compiles(cache):
     assert_compiles_cleanly(append_source((512, 64), cache, "bf16", "fp32"))
+
+
+@pytest.mark.parametrize(("kind", "vector"), [("bf16", 8), ("fp16", 1), ("fp32", 4)])
+def test_merge_states_compiles(kind, vector):
+    assert ("LDG.E.128" in assert_compiles_cleanly(states_source(kind, vector))) == (vector > 1)
 
 
 COMPILE_WITH_TRITON = """

@@ -101,7 +101,7 @@ def test_a_leg_is_built_loaded_and_launched(gpu, entry):
     source = legs.kernel_source(entry, constants, 512)
     layout = param_layout(source)
     arguments = dict.fromkeys(layout._names, 1) | {"peers": [1 << 40, 2 << 40], "blocks": 5}
-    leg.load(constants, 512, GPU)(arguments)
+    leg.load(constants, 512, GPU)(arguments)()
 
     assert seen("entry", ctypes.c_char * 64).value.decode() == entry
     assert list(seen("launch", ctypes.c_size_t * 9)) == [5, 1, 1, 512, 1, 1, 0, STREAM, layout.size]

@@ -62,6 +62,11 @@ def append(device, split=False):
     return Call(my.mla_append, (my.unpack_rope_split2(cache) if split else cache, *new, slots), {})
 
 
+def merge(device, form=torch.as_tensor):
+    states = rows(device, 2, TOKENS, 16, 512), rows(device, 2, TOKENS, 16).float()
+    return Call(my.merge_states, tuple(map(form, states)), {})
+
+
 def layer(device, activation="swiglu", shared=False, **options):
     experts = Experts.random(EXPERTS, HIDDEN, INNER, device, activation)
     if shared:
@@ -91,6 +96,8 @@ CALLS = {
     "mla_decode planned": planned,
     "mla_append": append,
     "mla_append to a pair": lambda d: append(d, split=True),
+    "merge_states": merge,
+    "merge_states of lists": lambda d: merge(d, list),
     "route": lambda d: Call(my.route, (rows(d, TOKENS, 16), 3), {"scoring": "sigmoid", "bias": rows(d, 16)}),
     "swiglu": lambda d: Call(my.swiglu, (rows(d, TOKENS, HIDDEN),), {}),
     "swiglu quantized": lambda d: Call(my.swiglu, (rows(d, TOKENS, HIDDEN),), {"out_format": "mxfp8"}),

@@ -115,11 +115,22 @@ def test_mla_append(device, backend, data, pages, page_size, kind):
 
 
 @few
-@given(data=st.data(), shape=st.tuples(*[st.integers(1, 4)] * 3), width=st.integers(1, 70))
-def test_merge_states(device, backend, data, shape, width):
-    outs, lses = torch.randn(*shape, width, device=device), 3 * torch.randn(shape, device=device)
-    out, lse = my.merge_states(scattered(data, outs), scattered(data, lses), backend=backend)
-    torch.testing.assert_close((out, lse), my.merge_states(outs, lses, backend="torch"), atol=1e-4, rtol=1e-4)
+@given(
+    data=st.data(),
+    shape=st.tuples(st.integers(1, 10), st.integers(1, 4), st.integers(1, 4)),
+    width=st.integers(1, 70) | st.sampled_from([8, 512]),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+    forms=st.tuples(*[st.sampled_from([list, torch.as_tensor])] * 2),
+)
+def test_merge_states(device, backend, data, shape, width, dtype, forms):
+    outs, lses = torch.randn(*shape, width, device=device).to(dtype), 3 * torch.randn(shape, device=device)
+    weights = lses.masked_fill_(lses < -2, -torch.inf).double().exp()
+    expected = (outs.double() * weights[..., None]).sum(dim=0) / weights.sum(dim=0).clamp(min=1e-9)[..., None]
+    outs[weights == 0] = torch.nan
+    given = (form(scattered(data, each)) for form, each in zip(forms, (outs, lses), strict=True))
+    out, lse = my.merge_states(*given, backend=backend)
+    torch.testing.assert_close(out, expected.to(dtype))
+    torch.testing.assert_close(lse, weights.sum(dim=0).log().float())
 
 
 @few

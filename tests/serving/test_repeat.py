@@ -171,7 +171,8 @@ def test_a_recipe_gives_the_bits_of_the_full_call(device, choices, build):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize(
-    "name", ["quantize", "gemm", "grouped_gemm", "mla_decode", "mla_append", "route", "swiglu"]
+    "name",
+    ["quantize", "gemm", "grouped_gemm", "mla_decode", "mla_append", "merge_states", "route", "swiglu"],
 )
 def test_host_time(device, calls, capsys, name):
     op, args, options = learn(calls[name](device))
@@ -187,3 +188,25 @@ def test_host_time(device, calls, capsys, name):
     with capsys.disabled():
         print(f"\n{name} takes {median:.1f} us on the host")
     assert median <= HOST_TIME_LIMIT_US
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("layout", ["tokens", "sorted"])
+def test_host_time_of_dispatch_and_combine(device, calls, capsys, layout):
+    layer, batch, _ = calls["moe"](device)
+    config = my.EPConfig(hidden=layer.hidden, num_experts=layer.experts, top_k=2, max_tokens=8, layout=layout)
+    (ep,) = my.ExpertParallel.local(config, 1, device)
+    times = {"dispatch": [], "combine": []}
+    for turn in range(1000):
+        if turn % 50 == 0:
+            torch.cuda.synchronize()
+        start = time.perf_counter()
+        got = ep.dispatch(*batch)
+        middle = time.perf_counter()
+        ep.combine(got.tokens, got.handle)
+        times["combine"].append(time.perf_counter() - middle)
+        times["dispatch"].append(middle - start)
+    medians = {name: 1e6 * statistics.median(each) for name, each in times.items()}
+    with capsys.disabled():
+        print(*(f"\n{name} ({layout}) takes {us:.1f} us on the host" for name, us in medians.items()), sep="")
+    assert max(medians.values()) <= HOST_TIME_LIMIT_US

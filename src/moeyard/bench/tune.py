@@ -92,14 +92,16 @@ def collect(
 def sampled(shape: AnyShape, backend: str, info: DeviceInfo) -> list[Any]:
     """All candidates, in an order of which any start is a fair sample that likely holds the best.
 
-    After the analytic choice, the next best prediction and a random one take turns.
+    After the analytic choice, these take turns: the next best prediction as a call sees the shape, the next
+    best for the routing that is timed, and a random one.
     """
     selector, problem = shape.selector, shape.problem(info)
-    ranking = selector.ranked(backend, problem, info, selector.serving_model(backend, problem, info, None))
-    likely = [config for config, _ in ranking]
+    model = selector.serving_model(backend, problem, info, None)
+    rankings = [selector.ranked(backend, problem, info, model, routing) for routing in (None, shape.routing)]
+    likely = [[config for config, _ in ranking] for ranking in rankings]
     listed = selector.candidates(backend, problem, info)
     shuffled = random.Random(str(shape)).sample(listed, len(listed))  # alike in every run
-    turns = itertools.chain.from_iterable(zip(likely, shuffled, strict=True))
+    turns = itertools.chain.from_iterable(zip(*likely, shuffled, strict=True))
     return list(dict.fromkeys([selector.analytic(backend, problem, info), *turns]))
 
 

@@ -15,6 +15,7 @@ from moeyard.ep.config import EPConfig, Problem
 from moeyard.ep.errors import RoutingError
 from moeyard.formats.tensor import QuantizedTensor
 from moeyard.runtime import watch
+from moeyard.runtime.allocation import empty_matrix
 from moeyard.runtime.checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor
 from moeyard.runtime.device import resolve_device
 from moeyard.runtime.entry import never_traced
@@ -206,10 +207,11 @@ class ExpertParallel:
                 f"in_flight is {self.config.in_flight}, and that many batches await their combine; "
                 "combine one before the next dispatch"
             )
-        own_ids = torch.empty(shape, dtype=torch.int32, device=self.device)
-        own_weights = torch.empty(shape, dtype=torch.float32, device=self.device)
+        own_ids = empty_matrix(*shape, torch.int32, self.device)
+        own_weights = empty_matrix(*shape, torch.float32, self.device)
         handle = Handle(self._identity, self._free.index(True), format, own_ids, own_weights)
-        outgoing = Outgoing(x, ids.contiguous(), weights.detach().float().contiguous())
+        weights = weights.detach() if weights.requires_grad else weights
+        outgoing = Outgoing(x, ids.contiguous(), weights.float().contiguous())
         got = engine.dispatch(handle, outgoing, receive=receive)
         self._free[handle.slot] = watch.is_dry_run()  # which may stop before the combine
         handle.stage = Stage.RECEIVED if receive else Stage.SENT
@@ -246,8 +248,7 @@ class ExpertParallel:
         return engine
 
     def _sum(self, engine: Engine, handle: Handle, y: torch.Tensor | None, *, send: bool) -> Any:
-        shape = (handle.tokens, self.config.hidden)
-        out = torch.empty(shape, dtype=self.config.output_dtype, device=self.device)
+        out = empty_matrix(handle.tokens, self.config.hidden, self.config.output_dtype, self.device)
         weights = torch.empty_like(handle.topk_weights) if handle.return_weights else None
         engine.combine(handle, y, Combined(out, weights), send=send)
         handle.stage, handle.scratch = Stage.COMBINED, None

@@ -2,7 +2,7 @@
 
 import enum
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -70,8 +70,7 @@ class Dispatched:
     offsets: torch.Tensor | None = None
 
 
-@dataclass(frozen=True)
-class Outgoing:
+class Outgoing(NamedTuple):
     """The arguments of a dispatch, checked."""
 
     x: Rows
@@ -79,8 +78,7 @@ class Outgoing:
     topk_weights: torch.Tensor
 
 
-@dataclass(frozen=True)
-class Combined:
+class Combined(NamedTuple):
     """Where combine puts its results."""
 
     out: torch.Tensor

@@ -9,7 +9,17 @@ from moeyard.ep.arena import STATE_WORDS, ArenaLayout, row_bytes
 from moeyard.ep.batch import Combined, Dispatched, Handle, Outgoing, Rows
 from moeyard.ep.config import Problem
 from moeyard.ep.errors import PeerTimeout, disagreement
-from moeyard.ep.legs import Arguments, Bucket, Geometry, Launcher, Leg, Legs, geometry_for, kernel_constants
+from moeyard.ep.legs import (
+    Arguments,
+    Bucket,
+    Geometry,
+    Launch,
+    Launcher,
+    Leg,
+    Legs,
+    geometry_for,
+    kernel_constants,
+)
 from moeyard.ep.reference import format_code, saturating_cast
 from moeyard.formats.numbers import format_named
 from moeyard.formats.tensor import QuantizedTensor
@@ -22,6 +32,7 @@ _SPARE_SMS = 4  # left free for the kernels that a waiting block may depend on
 _CPU_BLOCKS = 3
 _IDS_PADDED_BY_A_BLOCK = 16384
 _DISAGREEMENT = 1 << 32
+_MOST_REMEMBERED = 4096
 
 # The kernels' arguments when they have nothing to do.
 _SHARED = ("own_ids", "own_weights", "tokens", "sends", "receives")
@@ -95,24 +106,20 @@ class ArenaEngine:
         ArenaLayout(problem).clear_control(arenas[rank])
         self._slots = [_Slot(problem, arenas, rank, index) for index in range(self._config.in_flight)]
         self._launchers: dict[tuple[str, int], Launcher] = {}
+        self._launches: dict[tuple[object, ...], list[Launch]] = {}
         self._load_kernels()
 
     def dispatch(self, handle: Handle, outgoing: Outgoing | None, *, receive: bool) -> Dispatched | None:
-        problem, config, slot = self._problem, self._config, self._slots[handle.slot]
-        geometry = self._bucket(0 if outgoing is None else handle.tokens).dispatch
-        padders = ceil_div(problem.capacity * config.top_k, _IDS_PADDED_BY_A_BLOCK) if receive else 1
-        sizes = row_bytes(problem, handle.format)
-        widths = {"data_bytes": sizes.data, "scale_bytes": sizes.scales}
-        arguments = _IDLE_DISPATCH | widths | {"kind": format_code(handle.format), "receives": int(receive)}
+        config, slot, given = self._config, self._slots[handle.slot], {}
         if outgoing is not None:
-            outgoing = Outgoing(_readable(outgoing.x), outgoing.topk_ids, outgoing.topk_weights)
-            arguments |= _send_arguments(handle, outgoing)
-        self._launch(self._legs.dispatch, slot, arguments, geometry, max(geometry.blocks, padders))
+            x = _readable(outgoing.x)  # any copy must live until the launch
+            given = _send_arguments(handle, x, outgoing)
+        key = ("dispatch", slot, handle.format, receive, *given.values())
+        if (launches := self._launches.get(key)) is None:
+            launches = self._remembered(key, self._dispatch_launches(slot, handle.format, receive, given))
+        _run(launches)
         if not receive:
             return None
-        if config.expands:
-            geometry = geometry_for(self._legs.expand, problem.capacity)
-            self._launch(self._legs.expand, slot, widths, geometry, geometry.blocks)
         counts = slot.counts if config.layout == "experts" else None
         offsets = slot.offsets if config.layout == "sorted" else None
         return Dispatched(
@@ -120,15 +127,12 @@ class ArenaEngine:
         )
 
     def combine(self, handle: Handle, y: torch.Tensor | None, result: Combined | None, *, send: bool) -> None:
-        slot, leg = self._slots[handle.slot], self._legs.combine
-        arguments = _IDLE_COMBINE | {"sends": int(send), "returns_weights": int(handle.return_weights)}
-        work = 0
+        slot = self._slots[handle.slot]
+        given = {"sends": int(send), "returns_weights": int(handle.return_weights), "y": 0, "y_stride": 0}
         if y is not None and (y := self._left_to_stage(slot, y)) is not None:
-            arguments |= {"y": y.data_ptr(), "y_stride": y.stride(0) * y.element_size()}
-            work = self._problem.capacity  # what the peers sent, which only the device knows
+            given["y"], given["y_stride"] = y.data_ptr(), y.stride(0) * y.element_size()
         if result is not None:
-            work = max(work, handle.tokens)
-            arguments |= {
+            given |= {
                 "receives": 1,
                 "tokens": handle.tokens,
                 "own_ids": handle.topk_ids.data_ptr(),
@@ -136,10 +140,10 @@ class ArenaEngine:
                 "out": result.out.data_ptr(),
                 "out_weights": 0 if result.weights is None else result.weights.data_ptr(),
             }
-        geometry = self._bucket(work).combine
-        # On a CPU blocks run in turn, and none could receive before the last had sent.
-        is_serial = send and result is not None and self._device.type != "cuda"
-        self._launch(leg, slot, arguments, geometry, 1 if is_serial else geometry.blocks)
+        key = ("combine", slot, *given.values())
+        if (launches := self._launches.get(key)) is None:
+            launches = self._remembered(key, self._combine_launches(slot, _IDLE_COMBINE | given))
+        _run(launches)
 
     def shared_buffer(self, handle: Handle) -> torch.Tensor | None:
         is_shared = self._config.combine_mode == "gather" and self._config.combine_wire is None
@@ -167,16 +171,43 @@ class ArenaEngine:
             if not self._legs.combine.stages:
                 slot.returned.copy_(saturating_cast(y.detach(), slot.returned.dtype))
                 return None
-        return with_aligned_rows(y.flatten(0, -2))
+        return with_aligned_rows(y if y.dim() == 2 else y.flatten(0, -2))
+
+    def _dispatch_launches(
+        self, slot: _Slot, format: str | None, receive: bool, given: dict[str, int]
+    ) -> list[Launch]:
+        problem, config = self._problem, self._config
+        sizes = row_bytes(problem, format)
+        widths = {"data_bytes": sizes.data, "scale_bytes": sizes.scales}
+        arguments = _IDLE_DISPATCH | widths | {"kind": format_code(format), "receives": int(receive)} | given
+        geometry = self._bucket(arguments["tokens"]).dispatch
+        padders = ceil_div(problem.capacity * config.top_k, _IDS_PADDED_BY_A_BLOCK) if receive else 1
+        launches = self._bound(self._legs.dispatch, slot, arguments, geometry, max(geometry.blocks, padders))
+        if receive and config.expands:
+            geometry = geometry_for(self._legs.expand, problem.capacity)
+            launches += self._bound(self._legs.expand, slot, widths, geometry, geometry.blocks)
+        return launches
+
+    def _combine_launches(self, slot: _Slot, arguments: dict[str, int]) -> list[Launch]:
+        # Rows to stage are what the peers sent, whose number only the device knows.
+        geometry = self._bucket(self._problem.capacity if arguments["y"] else arguments["tokens"]).combine
+        # On a CPU blocks run in turn, and none could receive before the last had sent.
+        is_serial = arguments["sends"] and arguments["receives"] and self._device.type != "cuda"
+        return self._bound(self._legs.combine, slot, arguments, geometry, 1 if is_serial else geometry.blocks)
+
+    def _remembered(self, key: tuple[object, ...], launches: list[Launch]) -> list[Launch]:
+        """torch's allocator gives each step the addresses of the last, so most launches come again."""
+        if len(self._launches) >= _MOST_REMEMBERED:
+            self._launches.clear()
+        self._launches[key] = launches
+        return launches
 
     def _bucket(self, tokens: int) -> Bucket:
         return next((each for each in self._schedule if tokens <= each.most_tokens), self._schedule[-1])
 
-    def _launch(self, leg: Leg, slot: _Slot, arguments: Arguments, geometry: Geometry, blocks: int) -> None:
-        if is_dry_run():
-            return
-        if not leg.resets_counters:
-            slot.block_counter.zero_()
+    def _bound(
+        self, leg: Leg, slot: _Slot, arguments: Arguments, geometry: Geometry, blocks: int
+    ) -> list[Launch]:
         link: Arguments = {
             "peers": slot.peers,
             "status": self._status_tensor.data_ptr(),
@@ -184,7 +215,8 @@ class ArenaEngine:
             "rank": self._rank,
             "blocks": min(blocks, self._most_blocks),
         }
-        self._launchers[leg.name, geometry.threads]({**link, **arguments})
+        launch = self._launchers[leg.name, geometry.threads]({**link, **arguments})
+        return [launch] if leg.resets_counters else [slot.block_counter.zero_, launch]
 
     def _load_kernels(self) -> None:
         """Runs each kernel once with nothing to do: a later load would wait for peers that wait for us."""
@@ -196,7 +228,7 @@ class ArenaEngine:
             constants = kernel_constants(self._problem, leg)
             for threads in {geometry.threads for geometry in leg.geometry.values()}:
                 self._launchers[leg.name, threads] = leg.load(constants, threads, self._device)
-                self._launch(leg, self._slots[0], arguments, Geometry(1, threads), 1)
+                _run(self._bound(leg, self._slots[0], arguments, Geometry(1, threads), 1))
         if self._config.combine_mode == "scatter":  # scatter_targets uses a kernel of torch's
             self._slots[0].home_addresses[self._slots[0].homes.fill_(-1)]
 
@@ -209,6 +241,12 @@ def _most_blocks(problem: Problem, device: torch.device, sharers: int) -> int:
     return min(fitting, problem.config.max_sms or fitting)
 
 
+def _run(launches: list[Launch]) -> None:
+    if not is_dry_run():
+        for launch in launches:
+            launch()
+
+
 def _readable(x: Rows) -> Rows:
     if isinstance(x, torch.Tensor):
         return with_aligned_rows(x)
@@ -216,8 +254,7 @@ def _readable(x: Rows) -> Rows:
     return QuantizedTensor(with_aligned_rows(x.data), scales, x.format)
 
 
-def _send_arguments(handle: Handle, outgoing: Outgoing) -> dict[str, int]:
-    x = outgoing.x
+def _send_arguments(handle: Handle, x: Rows, outgoing: Outgoing) -> dict[str, int]:
     data, scales = (x, x) if isinstance(x, torch.Tensor) else (x.data, x.scales)
     return {
         "sends": 1,

@@ -19,7 +19,8 @@ MOST_LOCAL_EXPERTS = 512  # in the layouts that expand
 
 Constants = Mapping[str, int]
 Arguments = Mapping[str, int | list[int]]  # the fields of a kernel's struct; tensors are addresses
-Launcher = Callable[[Arguments], None]
+Launch = Callable[[], object]  # on the stream that is current then
+Launcher = Callable[[Arguments], Launch]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moeyard.library.define import operator
 from moeyard.mla.api import merge_states, mla_append, mla_decode
-from moeyard.mla.arguments import out_dtype_for, stacked
+from moeyard.mla.arguments import joined, out_dtype_for, state_groups
 from moeyard.mla.layouts import TensorOrPair, latent_width
 from moeyard.mla.plan import MLAPlan
 from moeyard.runtime.entry import traced_form
@@ -139,7 +139,7 @@ def _merge(outs: Tensor, lses: Tensor, backend: str | None) -> tuple[Tensor, Ten
 def _traced_merge(
     outs: Tensor | Sequence[Tensor], lses: Tensor | Sequence[Tensor], *, backend: str | None = None
 ) -> tuple[Tensor, Tensor]:
-    return _merge(stacked("outs", outs), stacked("lses", lses), backend)
+    return _merge(joined(state_groups("outs", outs)[0]), joined(state_groups("lses", lses)[0]), backend)
 
 
 def _parted(rows: TensorOrPair) -> tuple[Tensor, Tensor | None]:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 
 from moeyard.mla import reference
-from moeyard.mla.arguments import MOST_INDEX, check_indices, decode_call, scale_for_each, stacked
-from moeyard.mla.dispatch import kernels, run_decode, why_cannot_append
+from moeyard.mla.arguments import MOST_INDEX, check_indices, decode_call, joined, scale_for_each, state_groups
+from moeyard.mla.dispatch import kernels, run_decode, why_cannot_append, why_cannot_merge
 from moeyard.mla.layouts import TensorOrPair, cache_rows
 from moeyard.mla.plan import MLAPlan
-from moeyard.runtime.backends import choose_backend, why_unavailable
-from moeyard.runtime.checks import FLOAT_DTYPES, check_limit, check_tensor, with_aligned_rows
+from moeyard.runtime.backends import choose_backend
+from moeyard.runtime.checks import FLOAT_DTYPES, check_limit, check_shape, check_tensor, with_aligned_rows
 from moeyard.runtime.dump import dumped
 from moeyard.runtime.entry import public_op
 
@@ -112,13 +112,17 @@ def merge_states(
     """Joins results of the same queries over disjoint keys into the result over all of them.
 
     `outs` is [states, tokens, heads, latent] and `lses` [states, tokens, heads]; either may be a list of
-    states. A state whose lse is -inf is ignored. One Triton kernel serves both GPU backends.
+    states. A state whose lse is -inf is ignored.
     """
-    outs, lses = stacked("outs", outs), stacked("lses", lses)
-    check_tensor("outs", outs, shape=("states", "tokens", "heads", "latent"), dtypes=FLOAT_DTYPES)
-    check_limit("outs", outs.shape[:3].numel(), "rows", MOST_INDEX)
-    check_tensor("lses", lses, shape=outs.shape[:3], dtypes=[torch.float32], device=outs.device)
-    backend = choose_backend("mla", backend, outs.device, lambda _: why_unavailable("triton", outs.device))
-    if backend == "torch" or not outs.numel():
-        return reference.merge_states(outs, lses)
-    return kernels("triton.merge").merge_states(outs, lses)
+    (out_groups, shape), (lse_groups, lse_shape) = state_groups("outs", outs), state_groups("lses", lses)
+    device = check_tensor("outs", out_groups[0], dtypes=FLOAT_DTYPES).device
+    check_shape("outs", shape, ("states", "tokens", "heads", "latent"))
+    check_limit("outs", shape[:3].numel(), "rows", MOST_INDEX)
+    check_tensor("lses", lse_groups[0], dtypes=[torch.float32], device=device)
+    check_shape("lses", lse_shape, shape[:3])
+    backend = choose_backend("mla", backend, device, lambda name: why_cannot_merge(name, device))
+    if backend == "torch" or not shape.numel():
+        return reference.merge_states(joined(out_groups), joined(lse_groups))
+    if backend == "triton":
+        return kernels("triton.merge").merge_states(joined(out_groups), joined(lse_groups))
+    return kernels("native.states").merge_states(out_groups, lse_groups)

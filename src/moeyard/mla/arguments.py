@@ -94,15 +94,23 @@ def scale_for_each(
     return scale.reshape(-1).expand(count)
 
 
-def stacked(name: str, states: torch.Tensor | Sequence[torch.Tensor]) -> torch.Tensor:
+def state_groups(
+    name: str, states: torch.Tensor | Sequence[torch.Tensor]
+) -> tuple[list[torch.Tensor], torch.Size]:
+    """Stacks of states, with no copy made, and the shape that they would have as one."""
     if not isinstance(states, list | tuple):
-        return check_tensor(name, states)
+        whole = check_tensor(name, states)
+        return [whole], whole.shape
     if not states:
         raise ValueError(f"{name} is empty; expected at least one state")
     first = check_tensor(f"{name}[0]", states[0])
     for index, state in enumerate(states):
         check_tensor(f"{name}[{index}]", state, shape=first.shape, dtypes=[first.dtype], device=first.device)
-    return torch.stack(states)
+    return [state[None] for state in states], torch.Size((len(states), *first.shape))
+
+
+def joined(groups: list[torch.Tensor]) -> torch.Tensor:
+    return groups[0] if len(groups) == 1 else torch.cat(groups)
 
 
 def out_dtype_for(queries: torch.Tensor) -> torch.dtype:

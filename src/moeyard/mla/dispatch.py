@@ -92,6 +92,11 @@ def why_cannot_append(backend: str, kv: Rows) -> str | None:
     return _why_cache_is_unreadable(backend, kv)
 
 
+def why_cannot_merge(backend: str, device: torch.device) -> str | None:
+    arch = device_info(device).arch
+    return f"it needs sm_90, and this GPU is {arch}" if backend == "native" and arch != "sm_90" else None
+
+
 def _why_cache_is_unreadable(backend: str, kv: Rows) -> str | None:
     if backend == "native" and not all(map(has_aligned_rows, kv.parts)):
         return "it needs each row of kv to be dense and 16-byte aligned"

@@ -31,7 +31,7 @@ def check_tensor(
 
 
 def check_shape(name: str, actual: torch.Size, wanted: Sequence[int | str]) -> None:
-    if not _matches(actual, wanted):
+    if actual != wanted and not _matches(actual, wanted):
         raise ValueError(f"{name} has shape {list(actual)}; expected [{', '.join(map(str, wanted))}]")
 
 
@@ -55,11 +55,13 @@ def check_int(name: str, value: object, *, least: int, most: int | None = None) 
 
 def has_aligned_rows(tensor: torch.Tensor) -> bool:
     """Whether each row is dense and starts on a 16-byte boundary, as vector and bulk copies need."""
-    *leading, last = tensor.stride()
-    if (last != 1 and tensor.shape[-1] != 1) or tensor.data_ptr() % ROW_ALIGNMENT:
+    if tensor.data_ptr() % ROW_ALIGNMENT:
         return False
-    step = ROW_ALIGNMENT // tensor.element_size()
-    return all(size == 1 or stride % step == 0 for size, stride in zip(tensor.shape, leading, strict=False))
+    shape, strides, step = tensor.shape, tensor.stride(), ROW_ALIGNMENT // tensor.element_size()
+    for axis in range(len(shape) - 1):
+        if strides[axis] % step and shape[axis] != 1:
+            return False
+    return strides[-1] == 1 or shape[-1] == 1
 
 
 def with_aligned_rows(tensor: torch.Tensor) -> torch.Tensor:
@@ -74,6 +76,9 @@ def spanned_bytes(tensor: torch.Tensor) -> int:
 
 
 def _matches(actual: torch.Size, wanted: Sequence[int | str]) -> bool:
-    return len(actual) == len(wanted) and all(
-        isinstance(want, str) or want == size for size, want in zip(actual, wanted, strict=True)
-    )
+    if len(actual) != len(wanted):
+        return False
+    for axis, want in enumerate(wanted):  # noqa: SIM110 - a generator takes twice as long
+        if type(want) is not str and want != actual[axis]:
+            return False
+    return True

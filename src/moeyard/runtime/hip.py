@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from ctypes import POINTER, byref, c_char_p, c_size_t, c_uint, c_void_p
 from typing import Any
 
@@ -73,6 +73,9 @@ class Kernel:
         shape = (*(*grid, 1, 1)[:3], threads, 1, 1, shared_bytes)
         stream = torch.cuda.current_stream(self._device).cuda_stream
         _call(self._device, "hipModuleLaunchKernel", self._function, *shape, stream, None, extra)
+
+    def bind(self, params: Mapping[str, Any], **geometry: Any) -> Callable[[], None]:
+        return functools.partial(self.launch, params, **geometry)
 
 
 @functools.cache

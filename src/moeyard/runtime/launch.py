@@ -63,6 +63,10 @@ class Kernel:
         if not watch.holds_back(launcher, self._layout, params):
             launcher(self._layout.pack(params))()
 
+    def bind(self, params: Mapping[str, Any], *, grid: Dims, threads: int) -> Callable[[], None]:
+        """A launch to make many times. No dump or watch sees it."""
+        return self._launcher(grid, threads, 0, (1,), False, self._layout.pack(params))
+
     def _launcher(
         self, grid: Dims, threads: int, shared_bytes: int, cluster: Dims, overlap: bool, packed: bytes
     ) -> Callable[[], None]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from moeyard.runtime.allocation import empty_on_current_gpu, is_current_gpu
 from moeyard.runtime.arithmetic import round_up
 from moeyard.runtime.checks import spanned_bytes
 from moeyard.runtime.params import TensorMap
@@ -16,8 +17,6 @@ from moeyard.runtime.watch import Launcher, Watch, storage_of, tensors_in
 
 ALLOCATION_STEP = 512  # as in torch's allocator
 _write_address = struct.Struct("<Q").pack_into
-# What torch's compiled graphs call. It skips the dispatcher, and so takes half the time.
-_allocate_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 Builder = Callable[[list[torch.Tensor]], Any]
 
@@ -62,11 +61,10 @@ class Recipe:
 
     def follow(self, tensors: list[torch.Tensor], addresses: list[int]) -> Any:
         """Takes the arguments' tensors and their addresses, and extends both lists."""
-        gpu = self.device.index
-        is_current = gpu is not None and gpu == torch._C._cuda_getDevice()
+        is_current = is_current_gpu(self.device)
         for shape, strides, dtype in self.allocations:
             if is_current:
-                tensor = _allocate_on_current_gpu(shape, strides, dtype)
+                tensor = empty_on_current_gpu(shape, strides, dtype)
             else:
                 tensor = torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
             tensors.append(tensor)

@@ -17,7 +17,7 @@ from moeyard.select.model import Model, Outlooks
 from moeyard.select.pins import PinKey
 
 BACKENDS = ("native", "triton")  # those with configurations
-_CHOOSING_FILES = ("cost.py", "space.py")  # a change to these alters no configuration's time
+_UNTIMED_FILES = ("append", "cost", "space", "states")  # a change to these alters no configuration's time
 
 Problem = TypeVar("Problem")
 Config = TypeVar("Config")
@@ -92,13 +92,18 @@ class Selector(ABC, Generic[Problem, Config]):
         return installed_model(self.engine_for(backend, problem), backend, info.arch, kind)
 
     def ranked(
-        self, backend: str, problem: Problem, info: DeviceInfo, model: Model | None
+        self,
+        backend: str,
+        problem: Problem,
+        info: DeviceInfo,
+        model: Model | None,
+        routing: str | None = None,
     ) -> list[tuple[Config, float | None]]:
         """The candidates with their predicted times, fastest first; as listed, if nothing predicts any."""
         configs = self.candidates(backend, problem, info)
         times: np.ndarray | None
         if model:
-            times = model.hedged_us(self.outlooks(backend, problem, configs, info))
+            times = model.hedged_us(self.outlooks(backend, problem, configs, info, routing))
         elif (times := self.estimates_us(backend, problem, configs, info)) is None:
             return [(config, None) for config in configs]
         return [(configs[index], float(times[index])) for index in np.argsort(times, kind="stable")]
@@ -128,7 +133,10 @@ class Selector(ABC, Generic[Problem, Config]):
 
 @functools.cache
 def _digest(folder: Path) -> str:
-    paths = sorted(path for path in folder.glob("*.py") if path.name not in _CHOOSING_FILES)
-    if kernels := sorted(folder.glob("*.cuh")):
+    def timed(pattern: str) -> list[Path]:
+        return sorted(path for path in folder.glob(pattern) if path.stem not in _UNTIMED_FILES)
+
+    paths = timed("*.py")
+    if kernels := timed("*.cuh"):
         paths += [*kernels, *sorted(INCLUDE_DIR.glob("*.cuh"))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -40,8 +40,8 @@ class _ShimmedKernel:
             file.flush()
             self._launch = ctypes.CDLL(file.name).launch
 
-    def launch(self, params: Mapping[str, Any], *, grid: tuple[int], threads: int) -> None:
-        self._launch(self._layout.pack(params), grid[0])
+    def bind(self, params: Mapping[str, Any], *, grid: tuple[int], threads: int) -> Callable[[], None]:
+        return functools.partial(self._launch, self._layout.pack(params), grid[0])
 
 
 @functools.cache

@@ -5,7 +5,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -102,6 +102,9 @@ class _IdleKernel:
 
     def launch(self, params: Mapping[str, Any], *, shared_bytes: int = 0, **geometry: Any) -> None:
         _launched[self._source] = shared_bytes
+
+    def bind(self, params: Mapping[str, Any], **geometry: Any) -> Callable[[], None]:
+        return lambda: self.launch(params)
 
     def resident_clusters(self, *, cluster: tuple[int, ...], **block: Any) -> int:
         return device_info(_CPU).sm_count // math.prod(cluster)

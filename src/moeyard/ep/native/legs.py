@@ -20,7 +20,7 @@ def kernel_source(entry: str, constants: Constants, threads: int) -> KernelSourc
 
 def _load(entry: str, constants: Constants, threads: int, device: torch.device) -> Launcher:
     kernel = load_on(kernel_source(entry, constants, threads), device)
-    return lambda arguments: kernel.launch(arguments, grid=(arguments["blocks"],), threads=threads)
+    return lambda arguments: kernel.bind(arguments, grid=(arguments["blocks"],), threads=threads)
 
 
 DISPATCH = Leg(

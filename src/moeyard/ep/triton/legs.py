@@ -96,7 +96,7 @@ def _load(
                 base=base, **rest, C=sizes, num_warps=warps, num_stages=1, enable_fp_fusion=False
             )
 
-    return launch
+    return lambda arguments: functools.partial(launch, arguments)
 
 
 def _objection_to_fp8(problem: Problem) -> str | None:
