@@ -79,12 +79,15 @@ def test_a_shipped_model_serves_what_the_users_does_not(folder, restart):
 
 
 def test_a_hedge_gives_up_a_little_in_one_outlook_to_avoid_a_large_loss_in_another():
-    class FirstFeatureIsTheTime:
-        def predict(self, features, **_):
-            return np.log(features[:, 0])
+    class FirstTreeReadsTheTime:
+        def num_trees(self):
+            return 200
+
+        def predict(self, features, start_iteration, **_):
+            return np.log(features[:, 0]) * (start_iteration == 0)
 
     stored = model.load(STORED, VECTOR_WIDTH, "triton", "sm_90")
-    plain = dataclasses.replace(stored, booster=FirstFeatureIsTheTime(), columns=[0])
+    plain = dataclasses.replace(stored, booster=FirstTreeReadsTheTime(), columns=[0])
     slow = [[90.0]] * 40
     times = np.array([[*slow, [20], [21], [30]], [*slow, [13], [11], [10]]])
     both = model.Outlooks([0.7, 0.3], times)

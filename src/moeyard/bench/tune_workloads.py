@@ -2,12 +2,12 @@
 
 import functools
 import math
-import statistics
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from moeyard.bench import timing
@@ -192,7 +192,13 @@ def times_in_turns_us(rivals: Sequence[Calls], device: torch.device) -> list[flo
             [timing.replay_us(graph, _REPLAYS_IN_TURN, warm_ups=1) / count for graph, count in graphs]
             for _ in range(_TURNS)
         ]
-    return [statistics.median(times) for times in zip(*turns, strict=True)]
+    return typical_times(turns)
+
+
+def typical_times(turns: Sequence[Sequence[float]]) -> list[float]:
+    """Each rival's share of its turn decides. Plain medians could straddle a step in the clock."""
+    totals = np.sum(turns, axis=1, keepdims=True)
+    return (np.median(np.array(turns) / totals, axis=0) * np.median(totals)).tolist()
 
 
 def _captured(calls: Calls, device: torch.device) -> tuple[torch.cuda.CUDAGraph, int]:

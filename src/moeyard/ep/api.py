@@ -15,7 +15,7 @@ from moeyard.ep.config import EPConfig, Problem
 from moeyard.ep.errors import RoutingError
 from moeyard.formats.tensor import QuantizedTensor
 from moeyard.runtime import watch
-from moeyard.runtime.allocation import empty_matrix
+from moeyard.runtime.allocation import allocator
 from moeyard.runtime.checks import FLOAT_DTYPES, INDEX_DTYPES, check_tensor
 from moeyard.runtime.device import resolve_device
 from moeyard.runtime.entry import never_traced
@@ -198,27 +198,29 @@ class ExpertParallel:
                 raise ValueError("handle came with topk_ids or topk_weights; expected one routing, not two")
             self._check_owner(replayed)
             ids, weights = replayed.topk_ids, replayed.topk_weights
-        format = self._check_tokens(x)
-        shape = (x.shape[0], self.config.top_k)
-        ids = check_tensor("topk_ids", ids, shape=shape, dtypes=INDEX_DTYPES, device=self.device)
-        weights = check_tensor("topk_weights", weights, shape=shape, dtypes=FLOAT_DTYPES, device=self.device)
+        format, shape = self._check_tokens(x)
+        device = self.device
+        ids = check_tensor("topk_ids", ids, shape=shape, dtypes=INDEX_DTYPES, device=device)
+        weights = check_tensor("topk_weights", weights, shape=shape, dtypes=FLOAT_DTYPES, device=device)
         if not any(self._free):
             raise RuntimeError(
                 f"in_flight is {self.config.in_flight}, and that many batches await their combine; "
                 "combine one before the next dispatch"
             )
-        own_ids = empty_matrix(*shape, torch.int32, self.device)
-        own_weights = empty_matrix(*shape, torch.float32, self.device)
+        empty = allocator(device)
+        strides = shape[1], 1
+        own_ids, own_weights = empty(shape, strides, torch.int32), empty(shape, strides, torch.float32)
         handle = Handle(self._identity, self._free.index(True), format, own_ids, own_weights)
-        weights = weights.detach() if weights.requires_grad else weights
-        outgoing = Outgoing(x, ids.contiguous(), weights.float().contiguous())
+        if weights.requires_grad or weights.dtype is not torch.float32:
+            weights = weights.detach().float()
+        outgoing = Outgoing(x, ids.contiguous(), weights.contiguous())
         got = engine.dispatch(handle, outgoing, receive=receive)
         self._free[handle.slot] = watch.is_dry_run()  # which may stop before the combine
         handle.stage = Stage.RECEIVED if receive else Stage.SENT
         return handle, got
 
-    def _check_tokens(self, x: Rows) -> str | None:
-        """Returns the format in which `x` will travel."""
+    def _check_tokens(self, x: Rows) -> tuple[str | None, tuple[int, int]]:
+        """Returns the format in which `x` will travel, and the shape of its routing."""
         config, format = self.config, self.config.dispatch_format
         if isinstance(x, QuantizedTensor):
             if len(x.shape) != 2 or x.shape[1] != config.hidden:
@@ -229,9 +231,9 @@ class ExpertParallel:
             format = x.format
         else:
             check_tensor("x", x, shape=("tokens", config.hidden), dtypes=(config.dtype,), device=self.device)
-        if x.shape[0] > config.max_tokens:
-            raise ValueError(f"x has {x.shape[0]} tokens; expected at most max_tokens, {config.max_tokens}")
-        return format
+        if (tokens := x.shape[0]) > config.max_tokens:
+            raise ValueError(f"x has {tokens} tokens; expected at most max_tokens, {config.max_tokens}")
+        return format, (tokens, config.top_k)
 
     def _check_combine(
         self, y: torch.Tensor | None, handle: Handle, return_weights: bool, scattered: bool
@@ -248,7 +250,8 @@ class ExpertParallel:
         return engine
 
     def _sum(self, engine: Engine, handle: Handle, y: torch.Tensor | None, *, send: bool) -> Any:
-        out = empty_matrix(handle.tokens, self.config.hidden, self.config.output_dtype, self.device)
+        hidden = self.config.hidden
+        out = allocator(self.device)((handle.tokens, hidden), (hidden, 1), self.config.output_dtype)
         weights = torch.empty_like(handle.topk_weights) if handle.return_weights else None
         engine.combine(handle, y, Combined(out, weights), send=send)
         handle.stage, handle.scratch = Stage.COMBINED, None

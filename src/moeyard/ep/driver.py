@@ -35,10 +35,13 @@ _DISAGREEMENT = 1 << 32
 _MOST_REMEMBERED = 4096
 
 # The kernels' arguments when they have nothing to do.
-_SHARED = ("own_ids", "own_weights", "tokens", "sends", "receives")
-_X = ("x", "x_stride", "x_scales", "x_scales_stride", "quantizes", "kind", "data_bytes", "scale_bytes")
-_IDLE_DISPATCH = dict.fromkeys((*_SHARED, *_X, "ids", "ids_are_int64", "weights"), 0)
-_IDLE_COMBINE = dict.fromkeys((*_SHARED, "y", "y_stride", "out", "out_weights", "returns_weights"), 0)
+_OWN, _HALVES = ("own_ids", "own_weights"), ("sends", "receives")
+_X = ("tokens", "quantizes", "x", "x_stride", "x_scales", "x_scales_stride")
+_SENT = (*_X, "ids", "ids_are_int64", "weights", *_OWN)
+_IDLE_DISPATCH = dict.fromkeys((*_SENT, *_HALVES, "kind", "data_bytes", "scale_bytes"), 0)
+_IDLE_COMBINE = dict.fromkeys(
+    (*_OWN, *_HALVES, "tokens", "y", "y_stride", "out", "out_weights", "returns_weights"), 0
+)
 
 
 class _Slot:
@@ -110,11 +113,12 @@ class ArenaEngine:
         self._load_kernels()
 
     def dispatch(self, handle: Handle, outgoing: Outgoing | None, *, receive: bool) -> Dispatched | None:
-        config, slot, given = self._config, self._slots[handle.slot], {}
+        config, slot = self._config, self._slots[handle.slot]
+        given: tuple[int, ...] = ()
         if outgoing is not None:
             x = _readable(outgoing.x)  # any copy must live until the launch
             given = _send_arguments(handle, x, outgoing)
-        key = ("dispatch", slot, handle.format, receive, *given.values())
+        key = ("dispatch", slot, handle.format, receive, given)
         if (launches := self._launches.get(key)) is None:
             launches = self._remembered(key, self._dispatch_launches(slot, handle.format, receive, given))
         _run(launches)
@@ -174,12 +178,14 @@ class ArenaEngine:
         return with_aligned_rows(y if y.dim() == 2 else y.flatten(0, -2))
 
     def _dispatch_launches(
-        self, slot: _Slot, format: str | None, receive: bool, given: dict[str, int]
+        self, slot: _Slot, format: str | None, receive: bool, given: tuple[int, ...]
     ) -> list[Launch]:
         problem, config = self._problem, self._config
         sizes = row_bytes(problem, format)
         widths = {"data_bytes": sizes.data, "scale_bytes": sizes.scales}
-        arguments = _IDLE_DISPATCH | widths | {"kind": format_code(format), "receives": int(receive)} | given
+        arguments = _IDLE_DISPATCH | widths | {"kind": format_code(format), "receives": int(receive)}
+        if given:
+            arguments |= dict(zip(_SENT, map(int, given), strict=True), sends=1)
         geometry = self._bucket(arguments["tokens"]).dispatch
         padders = ceil_div(problem.capacity * config.top_k, _IDS_PADDED_BY_A_BLOCK) if receive else 1
         launches = self._bound(self._legs.dispatch, slot, arguments, geometry, max(geometry.blocks, padders))
@@ -254,19 +260,17 @@ def _readable(x: Rows) -> Rows:
     return QuantizedTensor(with_aligned_rows(x.data), scales, x.format)
 
 
-def _send_arguments(handle: Handle, x: Rows, outgoing: Outgoing) -> dict[str, int]:
-    data, scales = (x, x) if isinstance(x, torch.Tensor) else (x.data, x.scales)
-    return {
-        "sends": 1,
-        "tokens": handle.tokens,
-        "quantizes": int(handle.format is not None and isinstance(x, torch.Tensor)),
-        "x": data.data_ptr(),
-        "x_stride": data.stride(0) * data.element_size(),
-        "x_scales": scales.data_ptr(),
-        "x_scales_stride": scales.stride(0) * scales.element_size(),
-        "ids": outgoing.topk_ids.data_ptr(),
-        "ids_are_int64": int(outgoing.topk_ids.dtype == torch.int64),
-        "weights": outgoing.topk_weights.data_ptr(),
-        "own_ids": handle.topk_ids.data_ptr(),
-        "own_weights": handle.topk_weights.data_ptr(),
-    }
+def _send_arguments(handle: Handle, x: Rows, outgoing: Outgoing) -> tuple[int, ...]:
+    """The values of `_SENT`."""
+    if isinstance(x, torch.Tensor):
+        data = scales = x.data_ptr(), x.stride()[0] * x.element_size()
+        quantizes = handle.format is not None
+    else:
+        data, scales = (
+            (each.data_ptr(), each.stride(0) * each.element_size()) for each in (x.data, x.scales)
+        )
+        quantizes = False
+    ids, own_ids = outgoing.topk_ids, handle.topk_ids
+    routing = ids.data_ptr(), ids.dtype is torch.int64, outgoing.topk_weights.data_ptr()
+    own = own_ids.data_ptr(), handle.topk_weights.data_ptr()
+    return (own_ids.shape[0], quantizes, *data, *scales, *routing, *own)

@@ -1,18 +1,22 @@
 """Uninitialized tensors, in half the host time that `torch.empty` takes."""
 
+from collections.abc import Callable
+
 import torch
 
 from moeyard.runtime import watch
 
-# What torch's compiled graphs call, with a shape, strides and a dtype. It skips the dispatcher.
-empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+Sizes = tuple[int, ...]
+# What torch's compiled graphs call. It skips the dispatcher, and so any watch.
+_empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
-def is_current_gpu(device: torch.device) -> bool:
-    return (index := device.index) is not None and index == torch._C._cuda_getDevice()
-
-
-def empty_matrix(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    if is_current_gpu(device) and not watch.current.get():
-        return empty_on_current_gpu((rows, columns), (columns, 1), dtype)
-    return torch.empty(rows, columns, dtype=dtype, device=device)
+def allocator(device: torch.device) -> Callable[[Sizes, Sizes, torch.dtype], torch.Tensor]:
+    """A function of a shape, strides and a dtype. It holds until the current device changes."""
+    if (
+        (index := device.index) is not None
+        and index == torch._C._cuda_getDevice()
+        and not watch.current.get()
+    ):
+        return _empty_on_current_gpu
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)

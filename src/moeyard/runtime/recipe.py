@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moeyard.runtime.allocation import empty_on_current_gpu, is_current_gpu
+from moeyard.runtime.allocation import Sizes, allocator
 from moeyard.runtime.arithmetic import round_up
 from moeyard.runtime.checks import spanned_bytes
 from moeyard.runtime.params import TensorMap
@@ -23,12 +23,6 @@ Builder = Callable[[list[torch.Tensor]], Any]
 
 class NoRecipeError(Exception):
     """The call did something that a recipe cannot repeat."""
-
-
-class _Allocation(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
 
 
 class _Field(NamedTuple):
@@ -54,19 +48,16 @@ class Recipe:
     """
 
     device: torch.device
-    allocations: list[_Allocation]
+    allocations: list[tuple[Sizes, Sizes, torch.dtype]]  # shape, strides and type
     steps: list[_Step]
     distances: set[tuple[int, int, int]]  # between arguments that overlapped, and so could not be told apart
     build_result: Builder
 
     def follow(self, tensors: list[torch.Tensor], addresses: list[int]) -> Any:
         """Takes the arguments' tensors and their addresses, and extends both lists."""
-        is_current = is_current_gpu(self.device)
-        for shape, strides, dtype in self.allocations:
-            if is_current:
-                tensor = empty_on_current_gpu(shape, strides, dtype)
-            else:
-                tensor = torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+        empty = allocator(self.device)
+        for allocation in self.allocations:
+            tensor = empty(*allocation)
             tensors.append(tensor)
             addresses.append(tensor.data_ptr())
         for launch in _launches_at(self, *addresses):
@@ -101,7 +92,7 @@ def recipe_of(watch: Watch, arguments: Sequence[torch.Tensor], result: Any) -> R
     allocated = {storage_of(tensor): tensor.nbytes for tensor in watch.allocations if tensor.nbytes}
     if not all(allocated.pop(tensor.data_ptr(), None) == spanned_bytes(tensor) for tensor in new):
         raise NoRecipeError
-    allocations = [_Allocation(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in new]
+    allocations = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in new]
 
     tensors = [*arguments, *new]
     places = [(each.data_ptr(), spanned_bytes(each), index, 0) for index, each in enumerate(tensors)]
@@ -110,7 +101,7 @@ def recipe_of(watch: Watch, arguments: Sequence[torch.Tensor], result: Any) -> R
         places.append((start, size, len(tensors), scratch_bytes))
         scratch_bytes += round_up(size, ALLOCATION_STEP)
     if scratch_bytes:
-        allocations.append(_Allocation((scratch_bytes,), (1,), torch.uint8))
+        allocations.append(((scratch_bytes,), (1,), torch.uint8))
 
     distances: set[tuple[int, int, int]] = set()
 

@@ -67,7 +67,8 @@ def _describe(
         kind = type(value)
         if kind in _TENSORS:
             address = value.data_ptr()
-            facts += value.shape, value.stride(), value.dtype, value.device, address % _ALIGNMENT
+            strides = value.is_contiguous() or value.stride()  # which is the slower to ask for
+            facts += value.shape, strides, value.dtype, value.device, address % _ALIGNMENT
             tensors.append(value)
             addresses.append(address)
         elif kind in _PLAIN:

@@ -39,7 +39,8 @@ _LEVEL_PARAMETERS = _PARAMETERS | {
     "feature_fraction": 1,
 }
 _ROUNDS_PER_LEVEL_ROUND = 9
-_FIRST_TREES, _SHORTLIST, _BEST_OF_OUTLOOK = 20, 12, 3
+# After so many trees, keep so many candidates, and also so many of each outlook's best.
+_SIEVES = ((20, 12, 3), (100, 4, 1))
 # Half of LightGBM's text, which it needs neither to predict nor to add trees.
 _STATISTICS = ("tree_sizes=", "split_gain=", "leaf_weight=", "leaf_count=", "internal_")
 _CAUTION = 16  # the power of the mean over outlooks; so high, the worst of them nearly decides
@@ -60,27 +61,30 @@ class Model:
     booster: Any
     columns: list[int]  # of the engine's features. A model from an earlier release knows only some
 
-    def predict_us(self, features: np.ndarray, trees: int | None = None) -> np.ndarray:
-        if len(self.columns) < features.shape[1]:
-            features = features[:, self.columns]
-        return np.exp(self.booster.predict(features, num_iteration=trees, num_threads=1))
+    def predict_us(self, features: np.ndarray, first_tree: int = 0, trees: int | None = None) -> np.ndarray:
+        """For rows of features along the last axis. Some of the trees give their factor of the time."""
+        rows = features.reshape(-1, features.shape[-1])
+        if len(self.columns) < rows.shape[1]:
+            rows = rows[:, self.columns]
+        logs = self.booster.predict(rows, start_iteration=first_tree, num_iteration=trees, num_threads=1)
+        return np.exp(logs).reshape(features.shape[:-1])
 
     def hedged_us(self, outlooks: Outlooks) -> np.ndarray:
-        return _hedged(outlooks.weights, self._in_each(outlooks.features))
+        return _hedged(outlooks.weights, self.predict_us(outlooks.features))
 
     def fastest(self, outlooks: Outlooks, among: Sequence[int] | None = None) -> int:
         """The candidate with the least hedged time. To save time, the first trees rule out the slow ones."""
         weights, features = outlooks
         rows = np.arange(features.shape[1]) if among is None else np.array(among)
-        if len(rows) > _SHORTLIST + _BEST_OF_OUTLOOK:
-            rough = self._in_each(features[:, rows], _FIRST_TREES)
-            likely = _hedged(weights, rough).argsort(kind="stable")[:_SHORTLIST]
-            best_of_each = rough.argsort(kind="stable")[:, :_BEST_OF_OUTLOOK]
-            rows = rows[sorted({*likely.tolist(), *best_of_each.ravel().tolist()})]
-        return int(rows[_hedged(weights, self._in_each(features[:, rows])).argmin()])
-
-    def _in_each(self, features: np.ndarray, trees: int | None = None) -> np.ndarray:
-        return self.predict_us(features.reshape(-1, features.shape[-1]), trees).reshape(features.shape[:2])
+        times, used = np.ones((len(weights), len(rows))), 0
+        for trees, most, most_of_each in _SIEVES:
+            if len(rows) > most + most_of_each and trees < self.booster.num_trees():
+                times *= self.predict_us(features[:, rows], used, trees - used)
+                likely = _hedged(weights, times).argsort(kind="stable")[:most]
+                best_of_each = times.argsort(kind="stable")[:, :most_of_each]
+                kept = sorted({*likely.tolist(), *best_of_each.ravel().tolist()})
+                rows, times, used = rows[kept], times[:, kept], trees
+        return int(rows[_hedged(weights, times * self.predict_us(features[:, rows], used)).argmin()])
 
 
 def _hedged(weights: Sequence[float], times: np.ndarray) -> np.ndarray:
