@@ -126,6 +126,27 @@ def test_every_grouped_configuration_over_many_waves(device, a_format):
 
 
 @pytest.mark.hopper
+@pytest.mark.parametrize("expected_rows", [40, 128])
+@pytest.mark.parametrize(
+    ("a_format", "w_format", "k"), [("bf16", "mxfp4", 96), ("fp8_row", "mxfp4", 672), ("fp16", "mxfp8", 672)]
+)
+def test_tiles_of_every_width_touch_only_their_experts_rows(device, a_format, w_format, k, expected_rows):
+    counts = torch.tensor([0, *range(1, 260, 16), 96, 256, 300, 513], device=device)
+    is_used = torch.arange(520, device=device) < counts[:, None]
+    w = in_format(random_values(len(counts), 328, k, device=device), w_format)
+    a = in_format(random_values(*is_used.shape, k, device=device), a_format)
+    packed, bias = my.pack_weight(w), torch.randn(len(counts), 328, device=device)
+    expected = my.grouped_gemm(a, packed, counts=counts, bias=bias, out_dtype=torch.float32, backend="torch")
+    (a.scales if a_format == "fp8_row" else a)[~is_used] = math.nan
+    case, _, out = prepare(a, packed, grouping="counts", row_index=counts, expected_rows=expected_rows)
+    for config in compiled_candidates(case, device):
+        options = {"out": out.fill_(7), "expected_rows": expected_rows, "config": str(config)}
+        my.grouped_gemm(a, packed, counts=counts, bias=bias, **options)
+        assert worst_row_error(out[is_used], expected[is_used]) <= 5e-3, config
+        assert (out[~is_used] == 7).all(), config
+
+
+@pytest.mark.hopper
 @pytest.mark.parametrize("a_format", ["bf16", "fp8_row"])
 @pytest.mark.parametrize(("counts", "n", "k"), [([5, 0, 11], 384, 2080), ([700, 33, 256], 4224, 416)])
 def test_every_configuration_gathers_and_gates(device, a_format, counts, n, k):

@@ -198,8 +198,9 @@ class ExpertParallel:
                 raise ValueError("handle came with topk_ids or topk_weights; expected one routing, not two")
             self._check_owner(replayed)
             ids, weights = replayed.topk_ids, replayed.topk_weights
-        format, shape = self._check_tokens(x)
-        device = self.device
+        format, tokens = self._check_tokens(x)
+        top_k, device = self.config.top_k, self.device
+        shape = tokens, top_k
         ids = check_tensor("topk_ids", ids, shape=shape, dtypes=INDEX_DTYPES, device=device)
         weights = check_tensor("topk_weights", weights, shape=shape, dtypes=FLOAT_DTYPES, device=device)
         if not any(self._free):
@@ -207,10 +208,8 @@ class ExpertParallel:
                 f"in_flight is {self.config.in_flight}, and that many batches await their combine; "
                 "combine one before the next dispatch"
             )
-        empty = allocator(device)
-        strides = shape[1], 1
-        own_ids, own_weights = empty(shape, strides, torch.int32), empty(shape, strides, torch.float32)
-        handle = Handle(self._identity, self._free.index(True), format, own_ids, own_weights)
+        routing = allocator(device)((2, tokens, top_k), (tokens * top_k, top_k, 1), torch.int32)
+        handle = Handle(self._identity, self._free.index(True), format, tokens, routing)
         if weights.requires_grad or weights.dtype is not torch.float32:
             weights = weights.detach().float()
         outgoing = Outgoing(x, ids.contiguous(), weights.contiguous())
@@ -219,21 +218,21 @@ class ExpertParallel:
         handle.stage = Stage.RECEIVED if receive else Stage.SENT
         return handle, got
 
-    def _check_tokens(self, x: Rows) -> tuple[str | None, tuple[int, int]]:
-        """Returns the format in which `x` will travel, and the shape of its routing."""
+    def _check_tokens(self, x: Rows) -> tuple[str | None, int]:
+        """Returns the format in which `x` will travel, and how many tokens it has."""
         config, format = self.config, self.config.dispatch_format
         if isinstance(x, QuantizedTensor):
-            if len(x.shape) != 2 or x.shape[1] != config.hidden:
-                raise ValueError(f"x has shape {list(x.shape)}; expected [tokens, {config.hidden}]")
             if format not in (None, x.format):
                 raise ValueError(f"x has format {x.format!r}; expected the dispatch_format, {format!r}")
             check_tensor("x", x.data, device=self.device)
             format = x.format
         else:
-            check_tensor("x", x, shape=("tokens", config.hidden), dtypes=(config.dtype,), device=self.device)
-        if (tokens := x.shape[0]) > config.max_tokens:
-            raise ValueError(f"x has {tokens} tokens; expected at most max_tokens, {config.max_tokens}")
-        return format, (tokens, config.top_k)
+            check_tensor("x", x, dtypes=(config.dtype,), device=self.device)
+        if len(shape := x.shape) != 2 or shape[1] != config.hidden:
+            raise ValueError(f"x has shape {list(shape)}; expected [tokens, {config.hidden}]")
+        if shape[0] > config.max_tokens:
+            raise ValueError(f"x has {shape[0]} tokens; expected at most max_tokens, {config.max_tokens}")
+        return format, shape[0]
 
     def _check_combine(
         self, y: torch.Tensor | None, handle: Handle, return_weights: bool, scattered: bool

@@ -31,15 +31,19 @@ class Handle:
     owner: object
     slot: int  # which of the batches in flight
     format: str | None  # of the rows on the wire; None for the config's dtype
-    topk_ids: torch.Tensor
-    topk_weights: torch.Tensor
+    tokens: int
+    routing: torch.Tensor  # int32 [2, tokens, top_k]: the ids, and the bits of the weights
     stage: Stage = Stage.SENT
     return_weights: bool = False
     scratch: torch.Tensor | None = None  # the combine buffer, where peers cannot read one in place
 
     @property
-    def tokens(self) -> int:
-        return self.topk_ids.shape[0]
+    def topk_ids(self) -> torch.Tensor:
+        return self.routing[0]
+
+    @property
+    def topk_weights(self) -> torch.Tensor:
+        return self.routing[1].view(torch.float32)
 
     def __repr__(self) -> str:
         return f"Handle(tokens={self.tokens}, stage={self.stage.name.lower()})"

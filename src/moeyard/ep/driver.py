@@ -116,8 +116,11 @@ class ArenaEngine:
         config, slot = self._config, self._slots[handle.slot]
         given: tuple[int, ...] = ()
         if outgoing is not None:
-            x = _readable(outgoing.x)  # any copy must live until the launch
-            given = _send_arguments(handle, x, outgoing)
+            x, ids, weights = outgoing
+            _copies, rows = _readable(x)  # which must live until the launch
+            routing = ids.data_ptr(), ids.dtype is torch.int64, weights.data_ptr()
+            quantizes = handle.format is not None and isinstance(x, torch.Tensor)
+            given = (handle.tokens, quantizes, *rows, *routing, *self._own_routing(handle))
         key = ("dispatch", slot, handle.format, receive, given)
         if (launches := self._launches.get(key)) is None:
             launches = self._remembered(key, self._dispatch_launches(slot, handle.format, receive, given))
@@ -136,11 +139,12 @@ class ArenaEngine:
         if y is not None and (y := self._left_to_stage(slot, y)) is not None:
             given["y"], given["y_stride"] = y.data_ptr(), y.stride(0) * y.element_size()
         if result is not None:
+            own_ids, own_weights = self._own_routing(handle)
             given |= {
                 "receives": 1,
                 "tokens": handle.tokens,
-                "own_ids": handle.topk_ids.data_ptr(),
-                "own_weights": handle.topk_weights.data_ptr(),
+                "own_ids": own_ids,
+                "own_weights": own_weights,
                 "out": result.out.data_ptr(),
                 "out_weights": 0 if result.weights is None else result.weights.data_ptr(),
             }
@@ -165,6 +169,11 @@ class ArenaEngine:
     def take_bad_id(self) -> bool:
         saw, self._status[1] = bool(self._status[1]), 0
         return saw
+
+    def _own_routing(self, handle: Handle) -> tuple[int, int]:
+        """The addresses of the handle's ids and weights."""
+        start = handle.routing.data_ptr()
+        return start, start + 4 * handle.tokens * self._config.top_k
 
     def _left_to_stage(self, slot: _Slot, y: torch.Tensor) -> torch.Tensor | None:
         """The rows that the kernel must still move, as a matrix."""
@@ -253,24 +262,11 @@ def _run(launches: list[Launch]) -> None:
             launch()
 
 
-def _readable(x: Rows) -> Rows:
+def _readable(x: Rows) -> tuple[object, tuple[int, int, int, int]]:
+    """`x` or a copy that kernels can read, and the address and row stride of its data and of its scales."""
     if isinstance(x, torch.Tensor):
-        return with_aligned_rows(x)
-    scales = x.scales if x.scales.stride(1) == 1 else x.scales.contiguous()
-    return QuantizedTensor(with_aligned_rows(x.data), scales, x.format)
-
-
-def _send_arguments(handle: Handle, x: Rows, outgoing: Outgoing) -> tuple[int, ...]:
-    """The values of `_SENT`."""
-    if isinstance(x, torch.Tensor):
-        data = scales = x.data_ptr(), x.stride()[0] * x.element_size()
-        quantizes = handle.format is not None
-    else:
-        data, scales = (
-            (each.data_ptr(), each.stride(0) * each.element_size()) for each in (x.data, x.scales)
-        )
-        quantizes = False
-    ids, own_ids = outgoing.topk_ids, handle.topk_ids
-    routing = ids.data_ptr(), ids.dtype is torch.int64, outgoing.topk_weights.data_ptr()
-    own = own_ids.data_ptr(), handle.topk_weights.data_ptr()
-    return (own_ids.shape[0], quantizes, *data, *scales, *routing, *own)
+        x = with_aligned_rows(x)
+        return x, (x.data_ptr(), x.stride()[0] * x.element_size(), 0, 0)
+    data, scales = with_aligned_rows(x.data), x.scales if x.scales.stride(1) == 1 else x.scales.contiguous()
+    strides = data.stride(0) * data.element_size(), scales.stride(0) * scales.element_size()
+    return (data, scales), (data.data_ptr(), strides[0], scales.data_ptr(), strides[1])

@@ -86,7 +86,8 @@ class TorchEngine:
     def _send_tokens(self, handle: Handle, outgoing: Outgoing) -> None:
         experts, given = self._config.num_experts, outgoing.topk_ids
         self._saw_bad_id |= bool(((given < -1) | (given >= experts)).any())
-        handle.topk_ids, handle.topk_weights = clean_routing(given, outgoing.topk_weights, experts)
+        ids, weights = clean_routing(given, outgoing.topk_weights, experts)
+        handle.routing = torch.stack((ids, weights.view(torch.int32)))
         x = outgoing.x
         if handle.format is not None and isinstance(x, torch.Tensor):
             x = encode(x, handle.format)

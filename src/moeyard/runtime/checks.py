@@ -1,5 +1,6 @@
 """Argument checks shared by the ops. Each error names the argument, what came and what is accepted."""
 
+import math
 from collections.abc import Collection, Sequence
 
 import torch
@@ -57,11 +58,14 @@ def has_aligned_rows(tensor: torch.Tensor) -> bool:
     """Whether each row is dense and starts on a 16-byte boundary, as vector and bulk copies need."""
     if tensor.data_ptr() % ROW_ALIGNMENT:
         return False
-    shape, strides, step = tensor.shape, tensor.stride(), ROW_ALIGNMENT // tensor.element_size()
-    for axis in range(len(shape) - 1):
-        if strides[axis] % step and shape[axis] != 1:
-            return False
-    return strides[-1] == 1 or shape[-1] == 1
+    strides, step = tensor.stride(), ROW_ALIGNMENT // tensor.element_size()
+    if strides[-1] == 1 and math.gcd(step, *strides[:-1]) == step:  # the usual case, and quick
+        return True
+    *leading, width = tensor.shape
+    is_dense = strides[-1] == 1 or width == 1
+    return is_dense and all(
+        size == 1 or stride % step == 0 for size, stride in zip(leading, strides, strict=False)
+    )
 
 
 def with_aligned_rows(tensor: torch.Tensor) -> torch.Tensor:
@@ -76,9 +80,6 @@ def spanned_bytes(tensor: torch.Tensor) -> int:
 
 
 def _matches(actual: torch.Size, wanted: Sequence[int | str]) -> bool:
-    if len(actual) != len(wanted):
-        return False
-    for axis, want in enumerate(wanted):  # noqa: SIM110 - a generator takes twice as long
-        if type(want) is not str and want != actual[axis]:
-            return False
-    return True
+    return len(actual) == len(wanted) and all(
+        isinstance(want, str) or want == size for size, want in zip(actual, wanted, strict=True)
+    )

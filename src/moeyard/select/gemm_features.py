@@ -126,7 +126,7 @@ class DenseEngine(Engine):
         tile = weights * (1 + _START_DEPTH / depth) / (1 + _START_DEPTH / work.k)
         tile *= np.maximum(width, _BALANCED_ROWS) / max(work.rows, _BALANCED_ROWS)
         a_over_w = work.a_row_bytes / work.w_row_bytes
-        loads = weights * (1 + a_over_w * tiling.rows / tiling.columns) / (1 + a_over_w * work.rows / work.n)
+        loads = weights * (1 + a_over_w * width / tiling.columns) / (1 + a_over_w * work.rows / work.n)
         return {
             "row_tiles": row_tiles,
             "blocks_on_sm": load,

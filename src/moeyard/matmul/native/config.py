@@ -11,6 +11,7 @@ from moeyard.runtime.arithmetic import ceil_div, next_power_of_two
 
 _REGISTERS_PER_LANE = 512  # of each of an SM's four schedulers
 _FRAGMENT_BYTES = 512
+_LOOP_REGISTERS = 16  # that the faster 16-bit loop takes from those of the other widths
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Registers(NamedTuple):
     producer_warps: int
     consumer: int  # for each thread, once the producers have given up theirs; 0 if they need not
     producer: int
+    is_scarce: bool = False  # whether a full tile must do with the loop of a narrow one
 
 
 def registers(problem: Problem, config: NativeConfig) -> Registers | None:
@@ -62,10 +64,17 @@ def registers(problem: Problem, config: NativeConfig) -> Registers | None:
     sums = config.strips * config.tokens // 2
     words = 8 if problem.w_format == "mxfp4" else 16
     if route_for(problem).operand == "fp8_row":
-        needed = sums + config.tokens // (4 if config.tokens > 128 else 2) + 16 + 30
-    else:
-        needed = sums + config.strips * (24 + words) + 28
-        needed += 16 * (width_step(problem, config) < config.tokens)
+        return _divided(problem, config, sums + config.tokens // (4 if config.tokens > 128 else 2) + 16 + 30)
+    needed = sums + config.strips * (24 + words) + 28
+    if width_step(problem, config) == config.tokens:
+        return _divided(problem, config, needed)
+    if ample := _divided(problem, config, needed + _LOOP_REGISTERS):
+        return ample
+    scarce = _divided(problem, config, needed)
+    return scarce and scarce._replace(is_scarce=True)
+
+
+def _divided(problem: Problem, config: NativeConfig, needed: int) -> Registers | None:
     producer_warps = 4 if problem.gathered else config.k_groups
     warps = config.blocks * (4 * config.consumers + producer_warps)
     if needed <= _REGISTERS_PER_LANE // ceil_div(warps, 4) // 8 * 8:
@@ -81,12 +90,10 @@ def registers(problem: Problem, config: NativeConfig) -> Registers | None:
 
 
 def width_step(problem: Problem, config: NativeConfig) -> int:
-    """A tile that is not full multiplies only as many tokens as it has, rounded up to this."""
-    if problem.grouping == "dense" or config.tokens < 64 or config.slices > 1:
+    """A tile that is not full handles only as many tokens as it has, rounded up to this."""
+    if problem.grouping == "dense" or config.tokens < 48 or config.slices > 1:
         return config.tokens
-    return config.tokens // (
-        4 if config.tokens == 256 else 2
-    )  # more widths than this make the assembler spill
+    return 32 if config.tokens > 96 else 16
 
 
 def table_experts(problem: Problem) -> int:

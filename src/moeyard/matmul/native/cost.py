@@ -66,7 +66,7 @@ def estimates_us(problem: Problem, configs: Sequence[NativeConfig], info: Device
     weight_bytes = panel_bytes(format_named(problem.w_format))
 
     # One step, at the pace of whichever unit is slowest.
-    token_bytes = config.tokens * (PANEL_K * bits / 8) * np.where(config.multicast > 1, c.multicast_share, 1)
+    token_bytes = widths * (PANEL_K * bits / 8) * np.where(config.multicast > 1, c.multicast_share, 1)
     load = (weight_bytes + token_bytes / strips) / c.load_bytes
     ring = c.ring_latency / ((config.stages - 1) * config.k_groups * strips * together)
     tensor, decode = c.tensor * widths, c.decode + c.decode_per_token * widths
@@ -85,10 +85,10 @@ def estimates_us(problem: Problem, configs: Sequence[NativeConfig], info: Device
 
 
 def _tile_widths(problem: Problem, configs: Sequence[NativeConfig], tokens: Any) -> tuple[Any, Any]:
-    """The widths of an expert's tiles, the full one first, and how many it has of each on average."""
+    """For a few typical experts: the mean width of their tiles, and their share of the tiles."""
     if problem.grouping == "dense":  # its last tile is as wide as the others
         return tokens[None], np.ceil(problem.expected_rows / tokens)[None]
-    shares = np.array(_UNEVEN_SHARES)[:, None]
-    full, rest = np.divmod(np.minimum(np.ceil(problem.expected_rows * shares), problem.m), tokens)
+    rows = np.minimum(np.ceil(problem.expected_rows * np.array(_UNEVEN_SHARES)[:, None]), max(problem.m, 1))
     step: Any = np.array([shape.width_step(problem, each) for each in configs])
-    return np.vstack([tokens, round_up(rest, step)]), np.vstack([full.sum(axis=0), rest > 0]) / len(shares)
+    tiles = np.ceil(rows / tokens)
+    return round_up(rows, step) / tiles, tiles / len(rows)

@@ -65,7 +65,7 @@ struct Row {
 struct Reader {
   u32 elements_at;
   u32 scales_at;
-  u32 bf16_table_low = held(0x30201000);
+  u32 bf16_table_low;
 
   DEVICE explicit Reader(Place at) {
     const int lane = at.lane, row = at.row_in_strip(0), slot = at.first_slot() * kStripSlotBytes;
@@ -77,6 +77,8 @@ struct Reader {
         GATED ? (lane / 16 * 2 + row % 2) * 128 + lane / 8 % 2 * kStripSlotBytes : lane / 8 * 128;
     elements_at = held(slot + row / 16 * (kElementBytes / 4) + matrix + pair * 16);
     scales_at = held(slot + kElementBytes + row * kPanelBlocks);
+    // This adds zero. A value known to be the same in all lanes would be copied to a register at each use.
+    bf16_table_low = held(0x30201000 + (scales_at >> 31));
   }
 };
 

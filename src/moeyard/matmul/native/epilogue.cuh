@@ -4,8 +4,7 @@
 #include "decode.cuh"
 
 // A lane holds, for each 8 tokens: two tokens of its first weight row, then the same two of its second.
-template <int kWidth>
-using Sums = float[STRIPS][kWidth / 2];
+using Sums = float[STRIPS][TOKENS / 2];
 using Rows = Row[STRIPS][2];
 
 DEVICE float load_bias(const Params& p, i64 index) {
@@ -14,9 +13,16 @@ DEVICE float load_bias(const Params& p, i64 index) {
   return p.bias_type == kFp16 ? fp16_to_float(bits) : __uint_as_float(u32(bits) << 16);
 }
 
-template <int kWidth>
 DEVICE void apply_scales(const Params& p, const Tile& tile, Place at, const Rows& rows, bool add_bias,
-                         Sums<kWidth>& sums) {
+                         Sums& sums) {
+  const float* token_scales = p.token_scales + tile.group * p.token_scale_group_stride;
+  float lane_scales[ceil_div(TOKENS, 32)];  // each lane fetches every 32nd token's, for the whole warp
+#pragma unroll
+  for (int i = 0; i < (TOKEN_SCALES ? ceil_div(TOKENS, 32) : 0); ++i) {
+    const float* scale = token_scales + tile.source(p, 32 * i + at.lane) * p.token_scale_row_stride;
+    // A plain load would sink to its use, and then each step would wait for its own.
+    asm volatile("ld.global.f32 %0, [%1];" : "=f"(lane_scales[i]) : "l"(scale));
+  }
   float factors[STRIPS][2], biases[STRIPS][2];
 #pragma unroll
   for (int i = 0; i < STRIPS * 2; ++i) {
@@ -25,15 +31,9 @@ DEVICE void apply_scales(const Params& p, const Tile& tile, Place at, const Rows
     factors[i / 2][i % 2] = rows[i / 2][i % 2].factor() * (BLOCK_SCALES ? 1.f : p.channel_scales[channel]);
     biases[i / 2][i % 2] = add_bias && p.bias ? load_bias(p, channel) : 0.f;
   }
-  const float* token_scales = p.token_scales + tile.group * p.token_scale_group_stride;
-  float lane_scales[ceil_div(kWidth, 32)];  // each lane fetches every 32nd token's, for the whole warp
 #pragma unroll
-  for (int i = 0; i < ceil_div(kWidth, 32); ++i) {
-    lane_scales[i] =
-        TOKEN_SCALES ? token_scales[tile.source(p, 32 * i + at.lane) * p.token_scale_row_stride] : 1.f;
-  }
-#pragma unroll
-  for (int i = 0; i < kWidth / 4; ++i) {
+  for (int i = 0; i < TOKENS / 4; ++i) {
+    if (!tile.reaches(i * 4)) break;
     const int holder = i / 2 % 4 * 8 + at.token_in_fragment() + i % 2;
     const float token_scale = TOKEN_SCALES ? __shfl_sync(~0u, lane_scales[i / 8], holder) : 1.f;
 #pragma unroll
@@ -54,11 +54,15 @@ DEVICE float gated(const Params& p, float gate, float up) {
 
 // Leaves each result in the place of its gate.
 template <int kCount>
-DEVICE void apply_gate(const Params& p, float (&sums)[STRIPS][kCount]) {
+DEVICE void apply_gate(const Params& p, const Tile& tile, float (&sums)[STRIPS][kCount]) {
 #pragma unroll
-  for (int i = 0; i < (GATED ? STRIPS * kCount / 2 : 0); ++i) {
-    float* gate = sums[2 * i / kCount] + i / 2 * 4 % kCount + i % 2;
-    *gate = gated(p, gate[0], gate[2]);
+  for (int own = 0; own < (GATED ? STRIPS : 0); ++own) {
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      if (!tile.reaches(i * 4)) break;
+      float* gate = sums[own] + i / 2 * 4 + i % 2;
+      *gate = gated(p, gate[0], gate[2]);
+    }
   }
 }
 
@@ -99,15 +103,22 @@ DEVICE void store_fragments(const Params& p, const Tile& tile, int token, int co
   }
 }
 
-template <int kWidth>
-DEVICE void store_directly(const Params& p, const Tile& tile, Place at, const Sums<kWidth>& sums) {
+// Stores the tokens from `first` on, which starts a step.
+DEVICE void store_directly(const Params& p, const Tile& tile, Place at, int first, const Sums& sums) {
 #pragma unroll
-  for (int own = 0; own < STRIPS; ++own)
-    store_fragments<kWidth / 8>(p, tile, at.token_in_fragment(), at.column(tile, own), sums[own]);
+  for (int token = 0; token < TOKENS; token += WIDTH_STEP) {
+    if (!tile.reaches(token)) break;
+    if (token < first) continue;
+#pragma unroll
+    for (int own = 0; own < STRIPS; ++own) {
+      store_fragments<WIDTH_STEP / 8>(p, tile, token + at.token_in_fragment(), at.column(tile, own),
+                                      sums[own] + token / 2);
+    }
+  }
 }
 
-// Hands the tile to the copy engine, so that the next tile's products overlap the writes.
-DEVICE void store_through_shared(const Params& p, const Tile& tile, Place at, const Sums<TOKENS>& sums) {
+// Hands the tile's first `tokens` to the copy engine, so that the next tile's products overlap the writes.
+DEVICE void store_through_shared(const Params& p, const Tile& tile, Place at, int tokens, const Sums& sums) {
   constexpr int kTeamThreads = GATED && STRIPS == 1 ? 256 : 128;  // those that fill the same boxes
   const int barrier = 1 + threadIdx.x / kTeamThreads;
   const bool issues = threadIdx.x % kTeamThreads == 0;
@@ -121,6 +132,7 @@ DEVICE void store_through_shared(const Params& p, const Tile& tile, Place at, co
         staging + own / kStripsPerOutput * kBoxBytes + token * 128 + (at.row_in_strip(own) * 2 ^ token * 16);
 #pragma unroll
     for (int j = 0; j < kWarpFragments; ++j) {
+      if (kSteps > 1 && j * 8 / WIDTH_STEP * WIDTH_STEP >= tokens) break;
       const float* fragment = &sums[own][4 * j];
       const u32 pair = round_pair<kOut>(fragment[i], fragment[2 + i]);
       if constexpr (GATED) {
@@ -133,13 +145,15 @@ DEVICE void store_through_shared(const Params& p, const Tile& tile, Place at, co
   fence_async_proxy();
   named_sync(barrier, kTeamThreads);  // every warp has written its columns
   if (issues) {
+    for (int token = 0; token < tokens; token += WIDTH_STEP) {
 #pragma unroll
-    for (int own = 0; own < STRIPS; own += kStripsPerOutput) {
-      asm volatile(
-          "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&p.out_map),
-          "r"(at.first_column(tile, own)), "r"(tile.first_token), "r"(tile.group),
-          "r"(staging + own * kBoxBytes)
-          : "memory");
+      for (int own = 0; own < STRIPS; own += kStripsPerOutput) {
+        asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(
+                         &p.out_map),
+                     "r"(at.first_column(tile, own)), "r"(tile.first_token + token), "r"(tile.group),
+                     "r"(staging + own * kBoxBytes + token * 128)
+                     : "memory");
+      }
     }
     bulk_commit();
   }
@@ -154,7 +168,7 @@ DEVICE int partial_offset(int owned, int own, int slice, int lane) {
   return kScratchAt + ((owned * STRIPS + own) * kSlices + slice) * kFragmentBytes + lane * 16;
 }
 
-DEVICE void send_partials(Place at, int slice, const Sums<TOKENS>& sums) {
+DEVICE void send_partials(Place at, int slice, const Sums& sums) {
 #pragma unroll
   for (int i = 0; i < STRIPS * kWarpFragments; ++i) {
     const int own = i / kWarpFragments;
@@ -192,7 +206,7 @@ DEVICE void store_sum_of_partials(const Params& p, const Tile& tile, int lane) {
       float* total = totals[i / kSlices];
       total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
     }
-    apply_gate(p, totals);
+    apply_gate(p, tile, totals);
     const u32 fragment = owned * SPLIT + split_rank(), warp = fragment / kWarpFragments;
     const Place origin = {0, int(warp / 4), int(warp % 4), lane};
     const int token = fragment % kWarpFragments * 8 + origin.token_in_fragment();
@@ -202,19 +216,17 @@ DEVICE void store_sum_of_partials(const Params& p, const Tile& tile, int lane) {
   }
 }
 
-template <int kWidth>
 DEVICE void finish_tile(const Params& p, const Tile& tile, Place at, int slice, const Rows& rows,
-                        Sums<kWidth>& sums) {
-  apply_scales<kWidth>(p, tile, at, rows, slice == 0, sums);
+                        Sums& sums) {
+  apply_scales(p, tile, at, rows, slice == 0, sums);
   if constexpr (kSlices > 1) {
     send_partials(at, slice, sums);
     store_sum_of_partials(p, tile, at.lane);
   } else {
-    apply_gate(p, sums);
-    if constexpr (STAGED_STORE && kWidth == TOKENS) {
-      // The copy engine clips at the tensor's edge, but not at an expert's.
-      if (!kGrouped || tile.tokens == TOKENS) return store_through_shared(p, tile, at, sums);
-    }
-    store_directly<kWidth>(p, tile, at, sums);
+    apply_gate(p, tile, sums);
+    // The copy engine clips at the tensor's edge, but not at an expert's. So it gets only whole steps.
+    const int staged = !STAGED_STORE ? 0 : kGrouped ? u32(tile.tokens) / WIDTH_STEP * WIDTH_STEP : TOKENS;
+    if (staged > 0) store_through_shared(p, tile, at, staged, sums);
+    store_directly(p, tile, at, staged, sums);
   }
 }

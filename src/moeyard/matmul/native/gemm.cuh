@@ -8,22 +8,6 @@
 
 // ---- Consumers
 
-// An expert's last tile is seldom full, so it takes the narrowest instruction that covers its tokens.
-template <int kWidth = WIDTH_STEP>
-DEVICE void compute_tile(const Params& p, const Tile& tile, const Slice& slice, Ring& ring, Place at,
-                         const Reader& reader, const Rows& rows) {
-  if constexpr (kWidth < TOKENS) {
-    // The vote tells the compiler that the warp does not diverge.
-    if (__any_sync(~0u, tile.tokens > kWidth))
-      return compute_tile<kWidth + WIDTH_STEP>(p, tile, slice, ring, at, reader, rows);
-  }
-  Sums<kWidth> sums = {};
-#pragma unroll
-  for (int own = 0; own < STRIPS; ++own) pin_registers(sums[own]);
-  multiply<kWidth>(ring, slice.end - slice.begin, at, reader, rows, sums);
-  finish_tile<kWidth>(p, tile, at, slice.index, rows, sums);
-}
-
 DEVICE void consume(const Params& p, Place at) {
   const Slice slice(p, at.k_group);
   const Reader reader(at);
@@ -39,7 +23,11 @@ DEVICE void consume(const Params& p, Place at) {
       asm volatile("ld.shared.u8 %0, [%1];" : "=r"(top) : "r"(address) : "memory");
       rows[i / 2][i % 2].set(top);
     }
-    compute_tile(p, tile, slice, ring, at, reader, rows);
+    Sums sums = {};
+#pragma unroll
+    for (int own = 0; own < STRIPS; ++own) pin_registers(sums[own]);
+    multiply(ring, slice.end - slice.begin, tile.tokens, at, reader, rows, sums);
+    finish_tile(p, tile, at, slice.index, rows, sums);
   });
   if constexpr (STAGED_STORE) bulk_wait_read<0>();  // shared memory must outlive the stores that read it
 }

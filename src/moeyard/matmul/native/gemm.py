@@ -45,10 +45,12 @@ def run(problem: Problem, operands: Operands, config: NativeConfig) -> None:
     else:
         strides, paired = operands.row_addresses.stride(), problem.n % 2 == 0
     plan = _plan(problem, config, staged, paired, out.device)
-    token_box = (1, config.tokens // config.multicast, 128 // tokens.element_size())
+    step = shape.width_step(problem, config)
+    tokens_in_copy = step if step < config.tokens else config.tokens // config.multicast
+    token_box = (1, tokens_in_copy, 128 // tokens.element_size())
     params = {
         "tokens_map": b"" if problem.gathered else tensor_map(tokens, token_box, swizzle=128),
-        "out_map": tensor_map(out, (1, config.tokens, STRIP_ROWS), swizzle=128) if staged else b"",
+        "out_map": tensor_map(out, (1, step, STRIP_ROWS), swizzle=128) if staged else b"",
         "tokens": tokens,
         "sources": operands.sources,
         "token_bytes": tokens.shape[-1] * tokens.element_size(),
@@ -105,6 +107,7 @@ def kernel_source(
         STAGING_AREA=config.epilogue == "tma",
         STAGED_STORE=config.epilogue == "tma" and staged,
         PAIRED_STORES=paired and problem.output != "gated",
+        SCARCE_REGISTERS=registers.is_scarce,
         PRODUCER_WARPS=registers.producer_warps,
         CONSUMER_REGISTERS=registers.consumer,
         PRODUCER_REGISTERS=registers.producer,

@@ -22,52 +22,115 @@ DEVICE void pin_fragment(u32 (&fragment)[4]) {
   asm volatile("" : "+r"(fragment[0]), "+r"(fragment[1]), "+r"(fragment[2]), "+r"(fragment[3])::"memory");
 }
 
-// 16-bit operands. While the tensor cores work on a few blocks, the next one is decoded.
+// All widths share one set of registers, and so one epilogue.
+template <int kWidth>
+DEVICE auto& first_sums(float (&sums)[TOKENS / 2]) {
+  return reinterpret_cast<float (&)[kWidth / 2]>(sums);
+}
+
+// ---- 16-bit operands. While the tensor cores work on a few blocks, the next one is decoded.
+
+using Fragments = u32[STRIPS][2][4];  // of one block
+
+DEVICE void take_stage(const Ring& ring, const Reader& reader, Panel (&panels)[STRIPS]) {
+  wait_for_stage(ring);
+#pragma unroll
+  for (int own = 0; own < STRIPS; ++own) panels[own].load(ring, own, reader);
+}
+
+DEVICE void decode_strips(const Panel (&panels)[STRIPS], int block, const Rows& rows, Fragments& fragments) {
+#pragma unroll
+  for (int own = 0; own < STRIPS; ++own) {
+    decode_block(panels[own], block, rows[own], fragments[own]);
+    pin_fragment(fragments[own][0]);
+    pin_fragment(fragments[own][1]);
+  }
+}
+
 template <class Types, int kWidth>
-DEVICE void multiply_16bit(Ring& ring, int panels, Place at, const Reader& reader, const Rows& rows,
-                           Sums<kWidth>& sums) {
+DEVICE void start_products(const Fragments& fragments, u64 tokens, int block, Sums& sums) {
+  wgmma_fence();
+#pragma unroll
+  for (int j = 0; j < 2 * STRIPS; ++j) {
+    const int half = j / STRIPS, own = j % STRIPS;
+    const int offset = block / 2 * kBoxBytes + block % 2 * 64 + half * 32;
+    wgmma<Types>(first_sums<kWidth>(sums[own]), fragments[own][half], tokens + offset / 16);
+  }
+  wgmma_commit();
+}
+
+template <int kWidth>
+DEVICE void finish_products(u32 empty, Place at, Sums& sums) {
+  wgmma_wait<0>();
+#pragma unroll
+  for (int own = 0; own < STRIPS; ++own) pin_registers(first_sums<kWidth>(sums[own]));
+  release_stage(empty, at.lane);
+}
+
+template <class Types>
+DEVICE void multiply_full_16bit(Ring& ring, int panels, Place at, const Reader& reader, const Rows& rows,
+                                Sums& sums) {
   constexpr int kDepth = STRIPS == 1 && TOKENS <= 32 && BLOCKS_PER_SM == 1 ? 4 : 2;  // blocks in flight
-  u32 fragments[kDepth][STRIPS][2][4];
+  Fragments fragments[kDepth];
   u32 last_empty = 0;
   for (int i = 0; i < panels; ++i, ring.advance()) {
-    wait_for_stage(ring);
     Panel panel[STRIPS];
-#pragma unroll
-    for (int own = 0; own < STRIPS; ++own) panel[own].load(ring, own, reader);
+    take_stage(ring, reader, panel);
     const u64 tokens = matrix_descriptor(ring.tokens());
 #pragma unroll
     for (int block = 0; block < kPanelBlocks; ++block) {
-      auto& operands = fragments[block % kDepth];
       wgmma_wait<kDepth - 1>();  // the block that had these registers is done
       if (block == kDepth - 1 && i > 0) release_stage(last_empty, at.lane);
-#pragma unroll
-      for (int own = 0; own < STRIPS; ++own) {
-        decode_block(panel[own], block, rows[own], operands[own]);
-        pin_fragment(operands[own][0]);
-        pin_fragment(operands[own][1]);
-      }
-      wgmma_fence();
-#pragma unroll
-      for (int j = 0; j < 2 * STRIPS; ++j) {
-        const int half = j / STRIPS, own = j % STRIPS;
-        const int offset = block / 2 * kBoxBytes + block % 2 * 64 + half * 32;
-        wgmma<Types>(sums[own], operands[own][half], tokens + offset / 16);
-      }
-      wgmma_commit();
+      decode_strips(panel, block, rows, fragments[block % kDepth]);
+      start_products<Types, TOKENS>(fragments[block % kDepth], tokens, block, sums);
     }
     last_empty = ring.empty();
   }
-  wgmma_wait<0>();
-#pragma unroll
-  for (int own = 0; own < STRIPS; ++own) pin_registers(sums[own]);
-  release_stage(last_empty, at.lane);
+  finish_products<TOKENS>(last_empty, at, sums);
 }
 
-// 8-bit operands. Their tensor cores keep only about 14 bits of a sum, so each panel starts from zero
+// The same, but no product is in flight when the loop turns. The assembler reserves the fragments of such
+// products for the whole kernel, which only one loop can afford. It does so too if two waits follow each
+// other.
+template <class Types, int kWidth>
+DEVICE void multiply_narrow_16bit(Ring& ring, int panels, Place at, const Reader& reader, const Rows& rows,
+                                  Sums& sums) {
+  Fragments first, later[2];
+  Panel panel[STRIPS];
+  take_stage(ring, reader, panel);
+  decode_strips(panel, 0, rows, first);
+  for (int left = panels - 1; left >= 0; --left) {
+    const u64 tokens = matrix_descriptor(ring.tokens());
+    const u32 empty = ring.empty();
+    start_products<Types, kWidth>(first, tokens, 0, sums);
+#pragma unroll
+    for (int block = 1; block < kPanelBlocks; ++block) {
+      if (block > 1) wgmma_wait<1>();  // all but the last block are done with their registers
+      decode_strips(panel, block, rows, later[block % 2]);
+      start_products<Types, kWidth>(later[block % 2], tokens, block, sums);
+    }
+    ring.advance();
+    if (left > 0) take_stage(ring, reader, panel);
+    decode_strips(panel, 0, rows, first);
+    finish_products<kWidth>(empty, at, sums);
+  }
+}
+
+template <class Types, int kWidth>
+DEVICE void multiply_16bit(Ring& ring, int panels, Place at, const Reader& reader, const Rows& rows,
+                           Sums& sums) {
+  if constexpr (kWidth == TOKENS && !SCARCE_REGISTERS) {
+    multiply_full_16bit<Types>(ring, panels, at, reader, rows, sums);
+  } else {
+    multiply_narrow_16bit<Types, kWidth>(ring, panels, at, reader, rows, sums);
+  }
+}
+
+// ---- 8-bit operands. Their tensor cores keep only about 14 bits of a sum, so each panel starts from zero
 // and is added in fp32. While one warpgroup adds, another multiplies.
 template <class Types, int kWidth>
 DEVICE void multiply_8bit(Ring& ring, int panels, Place at, const Reader& reader, const Rows& rows,
-                          Sums<kWidth>& sums) {
+                          Sums& sums) {
   constexpr int kPieces = kWidth > 128 ? 2 : 1;  // there are registers for 128 tokens' partial sums
   constexpr int kPieceSums = kWidth / 2 / kPieces;
   float partial[kPieceSums];
@@ -100,9 +163,15 @@ DEVICE void multiply_8bit(Ring& ring, int panels, Place at, const Reader& reader
   }
 }
 
-template <int kWidth>
-DEVICE void multiply(Ring& ring, int panels, Place at, const Reader& reader, const Rows& rows,
-                     Sums<kWidth>& sums) {
+// An expert's tiles are seldom full, so each takes the narrowest instruction that covers its tokens.
+template <int kWidth = WIDTH_STEP>
+DEVICE void multiply(Ring& ring, int panels, int tokens, Place at, const Reader& reader, const Rows& rows,
+                     Sums& sums) {
+  if constexpr (kWidth < TOKENS) {
+    // The vote tells the compiler that the warp does not diverge.
+    if (__any_sync(~0u, tokens > kWidth))
+      return multiply<kWidth + WIDTH_STEP>(ring, panels, tokens, at, reader, rows, sums);
+  }
   if constexpr (kOperand == kBf16) {
     multiply_16bit<Bf16, kWidth>(ring, panels, at, reader, rows, sums);
   } else if constexpr (kOperand == kFp16) {

@@ -16,17 +16,20 @@ DEVICE void prefetch_weights(const Params& p, const Slice& slice, int lane) {
 }
 
 DEVICE void load_tokens(const Params& p, const Tile& tile, int panel, const Ring& ring) {
-  constexpr int kShare = TOKENS / MULTICAST;  // each block fetches its share for all
-  const int first = multicast_rank() * kShare;
 #pragma unroll
-  for (int box = 0; box < kBoxes; ++box) {
-    const u32 destination = ring.tokens() + box * kBoxBytes + first * 128;
-    const int k = panel * kPanelK + box * (kPanelK / kBoxes), token = tile.first_token + first;
-    if constexpr (MULTICAST == 1) {
-      tensor_load(destination, p.tokens_map, k, token, tile.group, ring.full());
-    } else {
-      const u16 blocks = ((1 << MULTICAST) - 1) << rank_in_cluster(split_rank(), 0);
-      tensor_load_multicast(destination, p.tokens_map, k, token, tile.group, ring.full(), blocks);
+  for (int turn = 0; turn < ceil_div(TOKENS, MULTICAST * kTokensInCopy); ++turn) {
+    const int first = (turn * MULTICAST + multicast_rank()) * kTokensInCopy;  // each block fetches for all
+    if (kSteps > 1 && first >= tile.tokens) break;
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      const u32 destination = ring.tokens() + box * kBoxBytes + first * 128;
+      const int k = panel * kPanelK + box * (kPanelK / kBoxes), token = tile.first_token + first;
+      if constexpr (MULTICAST == 1) {
+        tensor_load(destination, p.tokens_map, k, token, tile.group, ring.full());
+      } else {
+        const u16 blocks = ((1 << MULTICAST) - 1) << rank_in_cluster(split_rank(), 0);
+        tensor_load_multicast(destination, p.tokens_map, k, token, tile.group, ring.full(), blocks);
+      }
     }
   }
 }
@@ -52,6 +55,7 @@ struct Gather {
     const u32 first = ring.tokens() + first_row * 128 + (unit ^ first_row % 8) * 16;
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
+      if (!tile.reaches(turn * kRowsInTurn)) break;
       const u32 source = __shfl_sync(~0u, sources[turn / 8], turn % 8 * 4 + first_row % 4);
       const u8* row = p.tokens + byte + u64(source) * p.token_stride_bytes;
       if (TOKENS < kRowsInTurn && first_row >= TOKENS) break;
@@ -67,7 +71,7 @@ struct Gather {
 
 DEVICE void load_weights(const Params& p, const Tile& tile, int panel, bool with_tops, const Ring& ring) {
   const int weight_panel = panel < p.weight_panels ? panel : panel - p.weight_panels;
-  barrier_expect(ring.full(), (GATHERED ? 0 : kTokenStageBytes) +
+  barrier_expect(ring.full(), (GATHERED ? 0 : kBoxes * 128 * tile.width()) +
                                   kTileStrips * (with_tops ? kStripSlotBytes : kPanelBytes));
 #pragma unroll
   for (int strip = 0; strip < kTileStrips; ++strip) {

@@ -67,6 +67,9 @@ static_assert(!GATHERED || (MULTICAST == 1 && kRingWarps % 2 == 0));
 // Tokens arrive in boxes whose rows are 128 bytes, the span of the swizzle.
 constexpr int kBoxes = kOperand == kE4m3 ? 1 : 2;
 constexpr int kBoxBytes = TOKENS * 128;
+// A tile's width is its tokens, rounded up to WIDTH_STEP. It loads, multiplies and stores no more than that.
+constexpr int kSteps = TOKENS / WIDTH_STEP;
+constexpr int kTokensInCopy = kSteps > 1 ? WIDTH_STEP : TOKENS / MULTICAST;
 
 // A fragment is one warp's sums for 16 weight rows and 8 tokens: a float4 in each lane.
 constexpr int kFragmentBytes = 512;

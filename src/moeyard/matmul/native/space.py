@@ -1,5 +1,6 @@
 """The native GEMM's legal configurations, and the choice among them."""
 
+import bisect
 import dataclasses
 import functools
 import itertools
@@ -21,7 +22,7 @@ from moeyard.select.features import side_by_side
 
 _TOKENS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
 _WARPGROUPS = ((1, 1, 2), (1, 1, 3), (1, 1, 4), (2, 1, 1), (2, 1, 2), (3, 1, 1), (4, 1, 1), (2, 2, 1))
-_CLUSTERS = ((1, 1), (1, 2), (2, 1), (2, 2), (4, 1), (8, 1))
+_CLUSTERS = ((1, 1), (1, 2), (2, 1), (4, 1), (8, 1))
 _LEAST_STAGES, _MOST_STAGES = 3, 16
 _WEIGHT_BYTES_IN_FLIGHT = 68 << 10  # for each SM
 _RESERVED_SHARED_BYTES = 1024  # the system takes this much for each block
@@ -41,14 +42,21 @@ def choose(problem: Problem, info: DeviceInfo) -> NativeConfig:
 
 
 def candidates(problem: Problem, info: DeviceInfo) -> list[NativeConfig]:
-    # A tile may be as tall as the expected rows, and one size more.
-    heights = 2 + sum(tokens < problem.expected_rows for tokens in _TOKENS)
-    tallest, least = _TOKENS[:heights][-1], min(problem.expected_rows // 4, 64)
+    least, tallest = _heights(problem)
     found: list[NativeConfig] = []
     for configs, together in _by_height(representative(problem), info):
         if least <= together.tokens <= tallest:
             found += itertools.compress(configs, _suit_sizes(problem, together, info).tolist())
     return found
+
+
+def _heights(problem: Problem) -> tuple[int, int]:
+    """A tile may be one size taller than the expected rows need, or hold an expert with twice as many."""
+    rows = problem.expected_rows
+    least, place = min(rows // 4, 64), bisect.bisect_left(_TOKENS, rows) + 1
+    if problem.grouping != "dense":
+        least, place = min(rows // 2, 96), max(place, bisect.bisect_left(_TOKENS, 2 * rows))
+    return least, _TOKENS[: place + 1][-1]
 
 
 def representative(problem: Problem) -> Problem:
@@ -100,7 +108,7 @@ def _is_sensible(problem: Problem, config: NativeConfig) -> bool:
         return False
     if problem.output == "gated" and config.tile_strips % 2:
         return False
-    if config.multicast > 1 and (config.tokens % 16 or config.tokens < 32 or problem.gathered):
+    if config.multicast > 1 and (config.tokens < 32 or config.slices > 1 or problem.gathered):
         return False
     if config.epilogue == "tma" and (
         config.slices > 1 or config.tokens < 64 or problem.out_dtype.itemsize != 2

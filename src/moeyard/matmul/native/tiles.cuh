@@ -10,6 +10,12 @@ struct Tile {
   int tokens;  // how many of the TOKENS belong to the expert
   int first_strip;
 
+  DEVICE int width() const { return kSteps > 1 ? ceil_div<u32>(tokens, WIDTH_STEP) * WIDTH_STEP : TOKENS; }
+  // `token < width()`, in a form that costs one test for each step once a loop is unrolled.
+  DEVICE bool reaches(int token) const {
+    return token < WIDTH_STEP || token / WIDTH_STEP * WIDTH_STEP < tokens;
+  }
+
   // The row of the activations that holds one of its tokens.
   DEVICE int source(const Params& p, int token) const {
     const int row = first_token + min(token, tokens - 1);
@@ -120,14 +126,21 @@ DEVICE bool find_tile(const Params& p, u32 index, Tile& tile) {
     const u32 in_band = row_tile - band_start * row_tiles;
     const u32 height = min(kBand, token_tiles - band_start);
     row_tile = in_band / height;
-    // An expert's last tile is narrow. Turning with each wave deals those out to all the blocks.
+    // An expert's tiles differ in width. Turning with each wave deals those out to all the blocks.
     const u32 wave = kGrouped ? (index - in_band % height) / (gridDim.x / kClusterSize) : 0;
     token_tile = band_start + (in_band + wave) % height;
   }
   tile.expert = expert;
   tile.group = kGrouped && p.by_counts ? expert : 0;
-  tile.first_token = rows.begin + token_tile * TOKENS;
-  tile.tokens = min(TOKENS, rows.end - tile.first_token);
+  // A narrow tile decodes as many weights as a wide one, so an expert's tiles share its tokens evenly.
+  u32 first = token_tile * TOKENS, width = TOKENS;
+  if (kSteps > 1 && token_tiles > 1) {
+    const u32 steps = ceil_div<u32>(rows.end - rows.begin, WIDTH_STEP), wider = steps % token_tiles;
+    first = (token_tile * (steps / token_tiles) + min(token_tile, wider)) * WIDTH_STEP;
+    width = (steps / token_tiles + (token_tile < wider)) * WIDTH_STEP;
+  }
+  tile.first_token = rows.begin + first;
+  tile.tokens = min(int(width), rows.end - tile.first_token);
   tile.first_strip = (row_tile * MULTICAST + multicast_rank()) * kTileStrips;
   return true;
 }
