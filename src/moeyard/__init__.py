@@ -2,6 +2,7 @@
 
 from moeyard import library as library  # registers the operators
 from moeyard.ep.api import ExpertParallel
+from moeyard.ep.batch import Dispatched, Handle
 from moeyard.ep.config import EPConfig
 from moeyard.ep.errors import PeerTimeout, RoutingError
 from moeyard.formats.tensor import QuantizedTensor
@@ -13,13 +14,19 @@ from moeyard.mla.plan import MLAPlan
 from moeyard.moe.api import route, swiglu
 from moeyard.moe.layer import MoE
 from moeyard.quant.api import quantize
+from moeyard.runtime.backends import BackendError
+from moeyard.runtime.source import CompileError
 from moeyard.runtime.workspace import workspace_bytes
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "BackendError",
+    "CompileError",
+    "Dispatched",
     "EPConfig",
     "ExpertParallel",
+    "Handle",
     "MLAPlan",
     "MoE",
     "PackedWeight",

@@ -60,6 +60,15 @@ def test_reports_each_layers_error_and_brings_the_tokenizer(tensors, save, tmp_p
     assert len(reports) == 2 and (tmp_path / "new/out/tokenizer.json").exists()
 
 
+def test_a_checkpoint_of_a_later_release_is_refused(tensors, save, tmp_path):
+    write(save(tensors), tmp_path / "out")
+    config = open_checkpoint(tmp_path / "out").config
+    assert config["moeyard_checkpoint_version"] == 1
+    (tmp_path / "out/config.json").write_text(json.dumps(config | {"moeyard_checkpoint_version": 2}))
+    with pytest.raises(ValueError, match="moeyard_checkpoint_version 2; expected 1"):
+        open_checkpoint(tmp_path / "out")
+
+
 def test_a_full_disk_leaves_nothing(tensors, save, tmp_path):
     source = save(tensors)
     before, limits = contents(source), resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -45,9 +45,14 @@ def test_a_named_backend_runs_or_says_why_not():
 
 
 def test_a_retired_config_warns_and_falls_back(device):
-    with pytest.warns(UserWarning, match="retired"):
+    with pytest.warns(RuntimeWarning, match="retired"):
         out = my.gemm(A.to(device), W.to(device), config="triton:no=such")
     assert (out == 64).all()
+
+
+def test_a_config_of_a_backend_that_is_off_is_passed_over(monkeypatch):
+    monkeypatch.setenv("MOEYARD_DISABLE", "triton")
+    assert (my.gemm(A, W, config="triton:no=such") == 64).all()
 
 
 def test_inputs_that_need_gradients_are_taken():

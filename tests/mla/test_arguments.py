@@ -32,6 +32,7 @@ def half(*shape):
         ({"softmax_scale": float("nan")}, "softmax_scale is nan"),
         ({"kv_scale": torch.ones(3)}, "kv_scale has 3 values; expected 1, or 2: one for each request"),
         ({"out": half(2, 4, 576)}, "out has shape [2, 4, 576]; expected [2, 4, 512]"),
+        ({"out": half(1, 4, 512).expand(2, 4, 512)}, "out has strides (0, 512, 1)"),
         ({"num_splits": 0}, "num_splits is 0; expected 1 to 256"),
         ({"plan": my.MLAPlan(3, device="cpu")}, "plan is for 3 requests"),
     ],

@@ -190,3 +190,8 @@ def test_refusals():
         my.MoE(gate_up, down)(x.float(), ids, weights)
     with pytest.raises(ValueError, match="topk_weights has shape"):
         my.MoE(gate_up, down)(x, ids, weights[:, :1])
+
+
+def test_an_unknown_backend_is_refused_at_once():
+    with pytest.raises(ValueError, match="backend is 'cutlass'"):
+        Experts.random(2, 64, 32, torch.device("cpu")).layer(backend="cutlass")

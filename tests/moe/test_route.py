@@ -78,3 +78,8 @@ def test_no_tokens(device, backend):
 def test_refusals(shape, top_k, options, message):
     with pytest.raises(ValueError, match=message):
         my.route(torch.zeros(shape), top_k, **options)
+
+
+def test_a_scale_that_is_no_number_is_named():
+    with pytest.raises(TypeError, match="scale is a NoneType"):
+        my.route(torch.zeros(2, 8), 2, scale=None)

@@ -65,3 +65,8 @@ def test_no_rows(device, backend):
 def test_refusals(width, options, message):
     with pytest.raises(ValueError, match=message):
         my.swiglu(torch.zeros(2, width, dtype=torch.bfloat16), **options)
+
+
+def test_a_limit_that_is_no_number_is_named():
+    with pytest.raises(TypeError, match="limit is a str"):
+        my.swiglu(torch.zeros(2, 8, dtype=torch.bfloat16), limit="7")

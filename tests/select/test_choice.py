@@ -178,7 +178,7 @@ def test_explain_ranks_the_candidates_and_names_the_source(command):
         (["8,64,64", "--capacity", 16], "needs a shape with experts"),
         (["8,192,64", "--gated"], "a gated product needs a multiple of 128"),
         (["8,128,64", "--gated", "--h100", "--backend", "triton"], "only the native backend has gated"),
-        (["8,64,64", "--w-format", "bf16"], "--w-format is 'bf16'"),
+        (["8,64,64", "--weight-format", "bf16"], "--weight-format is 'bf16'"),
         (["8,64,64", "--device", "cpu"], "torch backend has no configurations"),
         (["8,64,64", "--h100", "--model", STORED], "for the vector_width engine"),
         (["8,64,64", "--h100", "--model", "absent.json"], "No such file"),

@@ -22,7 +22,7 @@ from moeyard.runtime.device import H100
         ("16,4096,7168", "12,1536,2048,8", "--gated"),
         ("40,4096,7168,4", "12,1536,2048,8", "--gathered"),
         ("8,1,16,4096", "4,2,64,1000", "--op", "mla"),
-        ("8,1,16,4096", "4,2,64,1000", "--op", "mla", "--q-format", "fp8", "--kv-format", "fp8"),
+        ("8,1,16,4096", "4,2,64,1000", "--op", "mla", "--q-format", "fp8", "--kv-cache", "fp8"),
     ],
 )
 def test_brief_timings_agree_with_careful_ones(arguments, command, folder, device):

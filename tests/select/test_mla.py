@@ -115,7 +115,7 @@ def test_the_order_is_argument_pin_model_and_first_candidate(command, table, fol
 
 
 def test_explain_names_the_source(command, table):
-    arguments = "explain", "mla", "16,1,48,2000", "--h100", "--q-format", "fp8", "--kv-format", "fp8"
+    arguments = "explain", "mla", "16,1,48,2000", "--h100", "--q-format", "fp8", "--kv-cache", "fp8"
     found = command(*arguments, "--json")
     assert (found["source"], found["config"]) == ("analytic", str(chosen(PROBLEM)))
     (saved,) = command("tune", "train", table, "--rounds", 6, "--json")["saved"]
@@ -131,7 +131,7 @@ def test_explain_names_the_source(command, table):
         (["explain", "mla", "1,4,16,2"], "includes the queries"),
         (["explain", "mla", "1,1,256,64", "--h100"], "up to 128 heads"),
         (["explain", "mla", "1,1,16,64", "--widths", "512"], "expected LATENT,ROPE"),
-        (["explain", "mla", "1,1,16,64", "--kv-format", "int8"], "--kv-format is 'int8'"),
+        (["explain", "mla", "1,1,16,64", "--kv-cache", "int8"], "--kv-cache is 'int8'"),
         (["tune", "search", "1,1,16,64", "--page-size", 16], "--page-size needs --op mla"),
         (["tune", "search", "1,1,16,64", "--op", "mla", "--gated"], "--gated needs --op gemm"),
         (["tune", "search", "1,1,16,64", "--op", "moe"], "--op is 'moe'"),

@@ -105,7 +105,7 @@ def _kind(
     q_format: str = "bf16", kv_format: str = "bf16", page_size: int = 64, widths: str = "512,64"
 ) -> dict[str, Any]:
     check_choice("--q-format", q_format, (*HALF, "fp8"))
-    check_choice("--kv-format", kv_format, (*HALF, "fp8", "fp8_656"))
+    check_choice("--kv-cache", kv_format, (*HALF, "fp8", "fp8_656"))
     check_int("--page-size", page_size, least=1, most=_MOST_CONTEXT)
     sizes = parse_sizes(widths)
     if len(sizes) != 2 or sizes[0] < 1 or sizes[1] < 0:

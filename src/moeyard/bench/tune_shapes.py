@@ -181,5 +181,5 @@ def _output(gated: bool) -> Output:
 def _check_formats(a_format: str, w_format: str, gathered: bool) -> None:
     if gathered and a_format != "bf16" and (a_format not in ("fp16", "fp8_row") or w_format != "mxfp4"):
         raise ValueError("--gathered takes bf16 activations, or fp16 or fp8_row ones with mxfp4 weights")
-    check_choice("--a-format", a_format, ACTIVATION_FORMATS)
-    check_choice("--w-format", w_format, tuple(FORMATS))
+    check_choice("--activation-format", a_format, ACTIVATION_FORMATS)
+    check_choice("--weight-format", w_format, tuple(FORMATS))

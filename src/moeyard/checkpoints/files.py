@@ -14,6 +14,7 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MAX_JSON_BYTES = 256 << 20
+VERSION_KEY, VERSION = "moeyard_checkpoint_version", 1  # in the config of a checkpoint that we wrote
 
 
 class CheckpointError(ValueError):
@@ -30,6 +31,8 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config = read_json(folder / CONFIG)
+        if (version := self.config.get(VERSION_KEY, VERSION)) != VERSION:
+            raise CheckpointError(folder / CONFIG, f"it has {VERSION_KEY} {version!r}; expected {VERSION}")
         self.family = family_named(language_config(self.config).get("model_type"), str(folder / CONFIG))
         for config in (self.config, language_config(self.config)):
             quantization = config.get("quantization_config")

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from moeyard.checkpoints.atomic import whole_folder
 from moeyard.checkpoints.experts import StoredLayer, other_names, read_other, stored_layers
 from moeyard.checkpoints.families import language_config
-from moeyard.checkpoints.files import CONFIG, INDEX, Checkpoint
+from moeyard.checkpoints.files import CONFIG, INDEX, VERSION, VERSION_KEY, Checkpoint
 from moeyard.checkpoints.matrices import RoundingError, values_of
 from moeyard.formats.numbers import MX_BLOCK, format_named
 from moeyard.formats.tensor import QuantizedTensor
@@ -89,7 +89,7 @@ def _expert_tensors(
 
 
 def _quantized_config(config: dict[str, Any], format: str) -> dict[str, Any]:
-    config = copy.deepcopy(config)
+    config = copy.deepcopy(config) | {VERSION_KEY: VERSION}
     language_config(config).pop("quantization_config", None)
     weights = {
         "num_bits": format_named(format).bits,

@@ -1,6 +1,5 @@
 """`moeyard demo`."""
 
-import contextlib
 from dataclasses import asdict
 from typing import Annotated
 
@@ -16,6 +15,7 @@ from moeyard.cli.output import (
     print_table,
 )
 from moeyard.cli.progress import progress_bar
+from moeyard.runtime.device import made_current
 
 
 def demo(
@@ -26,7 +26,6 @@ def demo(
     as_json: JsonOption = False,
 ) -> None:
     """Run and check decode steps of a DeepSeek-V3-shaped layer, with random weights."""
-    import torch
 
     from moeyard.bench.demo import Demo
     from moeyard.bench.demo_layer import RANKS, TOP_K, Sizes
@@ -34,8 +33,7 @@ def demo(
 
     where = resolve_device(device)
     sizes, name = Sizes.for_device(where), device_info(where).name
-    current = torch.cuda.device(where) if where.type == "cuda" else contextlib.nullcontext()
-    with current, progress_bar("Decoding") as report:
+    with made_current(where), progress_bar("Decoding") as report:
         results = Demo(sizes, steps, where, backend, seed).run(report)
     failed = [result.stage for result in results if not result.passed]
     if as_json:

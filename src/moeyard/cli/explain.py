@@ -13,6 +13,7 @@ from moeyard.cli.output import BackendOption, DeviceOption, JsonOption, console,
 from moeyard.mla.splits import SplitRule
 from moeyard.runtime.checks import check_choice
 from moeyard.runtime.device import H100, DeviceInfo, device_info, resolve_device
+from moeyard.runtime.settings import disabled_backends
 from moeyard.select import model
 from moeyard.select.selector import BACKENDS
 
@@ -21,10 +22,11 @@ MLA_SHAPE_HELP = "BATCH,QUERIES,HEADS,CONTEXT."
 
 # These have no defaults here, so that `tune` can refuse one op's options for the other.
 AFormatOption = Annotated[
-    str | None, typer.Option("--a-format", help="GEMM: the activations' format. The default is bf16.")
+    str | None,
+    typer.Option("--activation-format", help="GEMM: the activations' format. The default is bf16."),
 ]
 WFormatOption = Annotated[
-    str | None, typer.Option("--w-format", help="GEMM: the weights' format. The default is mxfp4.")
+    str | None, typer.Option("--weight-format", help="GEMM: the weights' format. The default is mxfp4.")
 ]
 CapacityOption = Annotated[
     int | None, typer.Option("--capacity", help="GEMM: group by counts, with this many rows an expert.")
@@ -39,7 +41,7 @@ QFormatOption = Annotated[
     str | None, typer.Option("--q-format", help="MLA: bf16 (the default), fp16 or fp8.")
 ]
 KVFormatOption = Annotated[
-    str | None, typer.Option("--kv-format", help="MLA: bf16 (the default), fp16, fp8 or fp8_656.")
+    str | None, typer.Option("--kv-cache", help="MLA: bf16 (the default), fp16, fp8 or fp8_656.")
 ]
 PageSizeOption = Annotated[int | None, typer.Option("--page-size", help="MLA: tokens. The default is 64.")]
 WidthsOption = Annotated[
@@ -119,6 +121,8 @@ def _target(shape: AnyShape, h100: bool, device: str | None, backend: str | None
         return device_info(target), tunable_backend([shape], target, backend)
     backend = backend or "native"
     check_choice("--backend", backend, BACKENDS)
+    if backend in disabled_backends():
+        raise ValueError(f"MOEYARD_DISABLE turns off the {backend} backend; name another with --backend")
     check_tunable(shape, backend)
     return H100, backend
 

@@ -52,7 +52,12 @@ def generate(
             experts = "mxfp4"
         with progress_bar("Loading layers", shown=speaks) as report:
             loaded = load(
-                checkpoint, experts=experts, group=group, kv_cache=kv_cache, device=where, progress=report
+                checkpoint.folder,
+                experts=experts,
+                group=group,
+                kv_cache=kv_cache,
+                device=where,
+                progress=report,
             )
         torch.manual_seed(seed)
         completion = generating.complete(

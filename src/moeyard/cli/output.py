@@ -21,7 +21,8 @@ DeviceOption = Annotated[
     str | None, typer.Option("--device", help="cpu, cuda or cuda:N. The default is the GPU, if there is one.")
 ]
 BackendOption = Annotated[
-    str | None, typer.Option("--backend", help="torch, triton or native. The default is the fastest.")
+    str | None,
+    typer.Option("--backend", help="torch, triton, native, or for ep hybrid. The default is the fastest."),
 ]
 
 

@@ -16,7 +16,7 @@ class Op(enum.StrEnum):
 
 def profile(
     op: Annotated[Op, typer.Argument(help="What to trace.")],
-    out: Annotated[
+    output: Annotated[
         Path, typer.Option(help="The trace file. Under torchrun each rank adds its number to the name.")
     ] = Path("moeyard-ep-trace.json"),
     tokens: Annotated[
@@ -31,9 +31,9 @@ def profile(
     from moeyard.bench.ep_trace import trace
     from moeyard.runtime.device import resolve_device
 
-    if not out.parent.is_dir() or out.is_dir() or not os.access(out.parent, os.W_OK):
-        raise ValueError(f"--out is {out}; expected a file in a folder that can be written to")
-    result = trace(resolve_device(device), backend, tokens, rounds, out)
+    if not output.parent.is_dir() or output.is_dir() or not os.access(output.parent, os.W_OK):
+        raise ValueError(f"--output is {output}; expected a file in a folder that can be written to")
+    result = trace(resolve_device(device), backend, tokens, rounds, output)
     if as_json:
         spans = [{"name": name, "calls": calls, "mean_us": us} for name, calls, us in result.spans]
         print_json({"op": op.value, "backend": result.backend, "trace": str(result.path), "spans": spans})

@@ -1,6 +1,7 @@
 """`moeyard warmup`."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Annotated, Literal
 
@@ -9,6 +10,8 @@ import typer
 
 from moeyard.cli.output import DeviceOption, JsonOption, console, print_json, print_table
 from moeyard.cli.progress import progress_bar
+from moeyard.ep.config import LAYOUTS
+from moeyard.runtime.checks import check_choice
 from moeyard.runtime.device import TARGETS
 from moeyard.warmup import api
 from moeyard.warmup.builder import Progress
@@ -47,6 +50,7 @@ def warmup(
 ) -> None:
     """Compile the kernels that a model needs into the cache."""
     counts, half = parse_counts(tokens), torch.bfloat16 if dtype == "bf16" else torch.float16
+    check_choice("--layout", layout, LAYOUTS)
     ep = (
         model_named(model).ep_config(max_tokens=max(counts), dtype=half, layout=layout) if world > 1 else None
     )
@@ -73,7 +77,7 @@ def warmup(
             batch_invariant=batch_invariant,
         )
     if json:
-        print_json(report._asdict())
+        print_json(dataclasses.asdict(report))
     elif report.arch == "cpu":
         console.print("A CPU runs the torch backend, which has no kernels. --arch names a GPU to build for.")
     else:

@@ -1,6 +1,5 @@
 """Builds each rank's engine: agrees on a config and a backend, and finds the peers."""
 
-import contextlib
 import dataclasses
 import uuid
 from typing import Any
@@ -17,6 +16,7 @@ from moeyard.ep.exchange import GroupExchange, LocalExchange, Mailboxes
 from moeyard.ep.legs import Legs
 from moeyard.ep.reference import TorchEngine
 from moeyard.runtime.backends import BackendError, choose_backend
+from moeyard.runtime.device import made_current
 
 
 def legs_of(backend: str) -> Legs:
@@ -47,7 +47,7 @@ def group_engine(config: EPConfig, group: dist.ProcessGroup, device: torch.devic
     """Whatever stops one rank is raised on all of them, so that none is left waiting."""
     if not isinstance(config, EPConfig):
         raise TypeError(f"config is a {type(config).__name__}; expected an EPConfig")
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+    with made_current(device):
         settings = dataclasses.asdict(config) | {"device type": device.type}
         hellos = peers.from_every_rank((settings, peers.machine_name(), uuid.uuid4().hex), group)
         _require_same([hello[0] for hello in hellos])

@@ -11,7 +11,7 @@ from moeyard.matmul.space import HALF_FORMATS, Config, Grouping, Operands, Outpu
 from moeyard.matmul.weight import PackedWeight
 from moeyard.runtime import dump
 from moeyard.runtime.arithmetic import ceil_div
-from moeyard.runtime.backends import choose_backend
+from moeyard.runtime.backends import choose_backend, why_unavailable
 from moeyard.runtime.checks import (
     FLOAT_DTYPES,
     HALF_DTYPES,
@@ -21,6 +21,7 @@ from moeyard.runtime.checks import (
     check_limit,
     check_shape,
     check_tensor,
+    repeats_elements,
     with_aligned_rows,
 )
 from moeyard.runtime.device import DeviceInfo, device_info
@@ -153,7 +154,7 @@ def run(problem: Problem, operands: Operands, named: str | None, config: str | N
     if config is not None and not isinstance(config, str):
         raise TypeError(f"config is a {type(config).__name__}; expected a string")
     if named is None and config is not None and config.startswith("triton:"):
-        named = "triton"
+        named = None if why_unavailable("triton", operands.w.device) else "triton"
     backend = resolve_backend(problem, operands.w.device, named)
     if problem.m == 0:
         return
@@ -172,7 +173,8 @@ def _choose_config(backend: str, problem: Problem, info: DeviceInfo, text: str |
         for candidate in space.candidates(problem, info):
             if str(candidate) == text:
                 return candidate
-        warnings.warn(f"config {text!r} is retired or does not fit this call; choosing another", stacklevel=4)
+        message = f"config {text!r} is retired or does not fit this call; choosing another"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
     return selection.choose(backend, problem, info).config
 
 
@@ -205,7 +207,6 @@ def _checked_output(
     if out is None:
         return torch.empty(shape, dtype=dtype or torch.bfloat16, device=device)
     check_tensor("out", out, shape=shape, dtypes=(dtype,) if dtype else FLOAT_DTYPES, device=device)
-    repeats = any(size > 1 and stride == 0 for size, stride in zip(shape, out.stride(), strict=True))
-    if out.numel() and (repeats or (out.stride(-1) != 1 and shape[-1] > 1)):
+    if out.numel() and (repeats_elements(out) or (out.stride(-1) != 1 and shape[-1] > 1)):
         raise ValueError(f"out has strides {out.stride()}; expected dense rows that do not overlap")
     return out

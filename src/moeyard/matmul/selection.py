@@ -28,6 +28,7 @@ _TYPICAL = 8  # experts that stand for all
 class GemmSelector(Selector[Problem, Config]):
     op = "gemm"
     folder = Path(__file__).parent
+    untimed = ("cost", "space")
 
     def candidates(self, backend: str, problem: Problem, info: DeviceInfo) -> Sequence[Config]:
         return space_of(backend).candidates(problem, info)

@@ -14,6 +14,7 @@ from moeyard.runtime.checks import (
     check_int,
     check_limit,
     check_tensor,
+    repeats_elements,
 )
 
 # Kernels count in 32 bits: the tokens times the heads, and the requests times their pieces.
@@ -138,4 +139,7 @@ def _output(out: torch.Tensor | None, latent: torch.Tensor) -> torch.Tensor:
     if out is None:
         return torch.empty(latent.shape, dtype=out_dtype_for(latent), device=latent.device)
     dtypes = FLOAT_DTYPES if latent.dtype == torch.float32 else HALF_DTYPES
-    return check_tensor("out", out, shape=latent.shape, dtypes=dtypes, device=latent.device)
+    check_tensor("out", out, shape=latent.shape, dtypes=dtypes, device=latent.device)
+    if out.numel() and repeats_elements(out):
+        raise ValueError(f"out has strides {out.stride()}; expected elements that do not overlap")
+    return out

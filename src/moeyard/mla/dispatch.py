@@ -52,7 +52,6 @@ def run_decode(
     backend = choose_backend(
         "mla", backend, call.device, lambda name: _why_unsupported(name, call, problem.case)
     )
-    dump.note(backend=backend)
     variant = find_variant(backend, problem.case)
     if variant is None or not (call.batch and call.out.numel()):
         reference.decode(call)

@@ -31,7 +31,7 @@ class Variant:
     widths: tuple[tuple[int, int], ...] | None  # None: any up to PORTABLE_WIDEST
     most_heads: int = 128
     most_queries: int = 16
-    writes_directly: bool = True  # a request with one split skips the scratch memory and the merge
+
     pipeline: str = "pointers"  # how tiles reach shared memory
 
     def misses(self, case: Case) -> list[str]:
@@ -90,23 +90,12 @@ def explain_miss(backend: str, case: Case) -> str:
 
 def support_matrix() -> str:
     """The table in docs/mla.md."""
-    titles = [
-        "kernel",
-        "backend",
-        "GPUs",
-        "queries",
-        "cache",
-        "widths",
-        "heads",
-        "queries a request",
-        "one split",
-    ]
+    titles = ["kernel", "backend", "GPUs", "queries", "cache", "widths", "heads", "queries a request"]
     rows = [titles, ["---"] * len(titles)]
     for each in VARIANTS:
         kinds = map(", ".join, (each.archs, each.q, each.cache))
         limits = f"1 to {each.most_heads}", f"1 to {each.most_queries}"
-        one_split = "written directly" if each.writes_directly else "merged"
-        rows.append([f"`{each.name}`", each.backend, *kinds, each.width_names, *limits, one_split])
+        rows.append([f"`{each.name}`", each.backend, *kinds, each.width_names, *limits])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

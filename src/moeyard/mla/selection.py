@@ -28,6 +28,7 @@ ENGINE = AttentionEngine(
 class MLASelector(Selector[Problem, Config]):
     op = "mla"
     folder = Path(__file__).parent
+    untimed = ("append", "states")
 
     def candidates(self, backend: str, problem: Problem, info: DeviceInfo) -> Sequence[Config]:
         return space.candidates(problem, _variant(backend, problem), info)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from moeyard.mla.registry import HALF, Case, Variant
 from moeyard.mla.splits import TILE, SplitRule, aligned_parts
 from moeyard.runtime.arithmetic import ceil_div
-from moeyard.runtime.device import DeviceInfo
+from moeyard.runtime.device import DeviceInfo, sm_number
 
 _VALUE_BYTES = {"bf16": 2, "fp16": 2, "fp8": 1, "fp32": 4}
 _CHUNK_BYTES = TILE * 128
@@ -84,7 +84,7 @@ def is_query_major(case: Case, rows: int) -> bool:
 
 def multiplies_in_registers(arch: str) -> bool:
     """Whether this is an NVIDIA GPU whose tensor cores cannot read shared memory."""
-    return arch.startswith("sm_") and not 90 <= int(arch.removeprefix("sm_")) < 120
+    return arch.startswith("sm_") and not 90 <= sm_number(arch) < 120
 
 
 def hopper_shared_bytes(case: Case, rows: int, stages: int) -> int:

@@ -17,6 +17,7 @@ from moeyard.runtime.checks import (
     check_choice,
     check_int,
     check_limit,
+    check_number,
     check_tensor,
 )
 from moeyard.runtime.dump import dumped
@@ -64,7 +65,9 @@ def route(
     elif scoring == "sigmoid" and experts == groups:
         raise ValueError(f"groups is {groups}; sigmoid scoring needs at least two experts in each")
     check_int("top_k", top_k, least=1, most=min(MAX_TOP_K, experts // groups * top_groups))
-    rule = RoutingRule(scoring == "sigmoid", groups, top_groups, bool(normalize), float(scale))
+    rule = RoutingRule(
+        scoring == "sigmoid", groups, top_groups, bool(normalize), check_number("scale", scale)
+    )
     return stages.pick_experts(logits.detach(), top_k, bias, rule, stages.choose(backend, logits.device))
 
 

@@ -17,8 +17,9 @@ from moeyard.moe.holder import WeightHolder
 from moeyard.moe.spec import MAX_TOP_K, Rows, activation_named
 from moeyard.quant.api import quantize
 from moeyard.runtime.arithmetic import ceil_div
-from moeyard.runtime.checks import FLOAT_DTYPES, HALF_DTYPES, INDEX_DTYPES, check_tensor
+from moeyard.runtime.checks import FLOAT_DTYPES, HALF_DTYPES, INDEX_DTYPES, check_choice, check_tensor
 from moeyard.runtime.entry import public_op
+from moeyard.runtime.settings import BACKENDS
 
 
 class MoE(torch.nn.Module):
@@ -64,6 +65,7 @@ class MoE(torch.nn.Module):
         self.shared_gate_up, self.shared_down = self._hold_shared(shared)
         if activation_format is not None:
             format_named(activation_format, "activation_format")
+        check_choice("backend", backend, (None, *BACKENDS))
         if ep is not None:
             self._check_ep(ep)
         self.ep = ep

@@ -6,7 +6,7 @@ import torch
 
 from moeyard.formats.tensor import QuantizedTensor
 from moeyard.matmul.space import Gate
-from moeyard.runtime.checks import check_choice
+from moeyard.runtime.checks import check_choice, check_number
 
 MAX_TOP_K = 32
 MAX_GROUPS = 32
@@ -33,7 +33,7 @@ def activation_named(name: str, limit: float | None = None) -> Gate:
     check_choice("activation", name, _ACTIVATIONS)
     if limit is None:
         return _ACTIVATIONS[name]
-    if not limit > 0:
+    if not check_number("limit", limit) > 0:
         raise ValueError(f"limit is {limit}; expected a positive number")
     return _ACTIVATIONS[name]._replace(limit=float(limit))
 

@@ -13,7 +13,7 @@ from moeyard.moe.spec import RoutingRule, Rows, SortedRows
 from moeyard.quant.api import quantize
 from moeyard.runtime.backends import choose_backend
 from moeyard.runtime.checks import with_aligned_rows
-from moeyard.runtime.device import device_info
+from moeyard.runtime.device import device_info, sm_number
 
 # The native kernels move 8 elements at a time, and hold a whole row in a block's registers.
 NATIVE_WIDTH_STEP = 8
@@ -27,7 +27,7 @@ def choose(named: str | None, device: torch.device, *widths: int) -> str:
         if backend != "native":
             return None
         arch = device_info(device).arch
-        if int(arch.removeprefix("sm_")) < 90:
+        if sm_number(arch) < 90:
             return f"it needs sm_90 or later, and this GPU is {arch}"
         for width in widths:
             if width % NATIVE_WIDTH_STEP or width > NATIVE_MAX_WIDTH:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from moeyard.runtime import dump, settings, watch
-from moeyard.runtime.device import device_info
+from moeyard.runtime.device import device_info, sm_number
 
 
 class BackendError(RuntimeError):
@@ -83,7 +83,7 @@ def _why_no_triton(device: torch.device, interpreted: bool) -> str | None:
     info = device_info(device)
     if not info.is_gpu:
         return None if interpreted else "it needs a GPU, or TRITON_INTERPRET=1"
-    if info.is_nvidia and int(info.arch.removeprefix("sm_")) < 80:
+    if info.is_nvidia and sm_number(info.arch) < 80:
         return f"it needs sm_80 or later, and this GPU is {info.arch}"
     from moeyard.runtime.triton_hashing import hash_callees_first
 

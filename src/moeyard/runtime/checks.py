@@ -1,6 +1,7 @@
 """Argument checks shared by the ops. Each error names the argument, what came and what is accepted."""
 
 import math
+import numbers
 from collections.abc import Collection, Sequence
 
 import torch
@@ -52,6 +53,17 @@ def check_int(name: str, value: object, *, least: int, most: int | None = None) 
     if value < least or (most is not None and value > most):
         accepted = f"at least {least}" if most is None else f"{least} to {most}"
         raise ValueError(f"{name} is {value}; expected {accepted}")
+
+
+def check_number(name: str, value: object) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected a number")
+    return float(value)
+
+
+def repeats_elements(tensor: torch.Tensor) -> bool:
+    """Whether it is expanded, so that writes to it would collide."""
+    return any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def has_aligned_rows(tensor: torch.Tensor) -> bool:

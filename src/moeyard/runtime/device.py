@@ -1,5 +1,6 @@
 """What kernels and their configurations need to know about a device."""
 
+import contextlib
 import functools
 from dataclasses import dataclass
 
@@ -49,6 +50,16 @@ TARGETS = {
 }
 _LEAST_AMD_SHARED_MEMORY = 64 * 1024
 _stand_ins: dict[str, DeviceInfo] = {}
+
+
+def sm_number(arch: str) -> int:
+    """90 for sm_90, and 0 for what is no NVIDIA GPU."""
+    return int(arch.removeprefix("sm_")) if arch.startswith("sm_") else 0
+
+
+def made_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Triton launches on the current device, whichever holds the tensors."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def resolve_device(device: torch.device | str | None) -> torch.device:

@@ -10,11 +10,12 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from moeyard.runtime import settings
+from moeyard.runtime.device import sm_number
 
 
 def triton_target(arch: str) -> GPUTarget:
     if arch.startswith("sm_"):
-        return GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
+        return GPUTarget("cuda", sm_number(arch), 32)
     return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
 
 

@@ -8,6 +8,8 @@ import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from moeyard.runtime.device import sm_number
+
 Availability = Callable[[str], bool]  # whether an architecture has a trait
 
 
@@ -43,7 +45,7 @@ def _hopper(arch: str) -> bool:
 
 def _with_tma(arch: str) -> bool:
     # On a CPU, Triton's interpreter stands in for every GPU.
-    return arch == "cpu" or (arch.startswith("sm_") and int(arch.removeprefix("sm_")) >= 90)
+    return arch == "cpu" or sm_number(arch) >= 90
 
 
 def _with_tdm(arch: str) -> bool:

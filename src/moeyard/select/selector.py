@@ -17,7 +17,6 @@ from moeyard.select.model import Model, Outlooks
 from moeyard.select.pins import PinKey
 
 BACKENDS = ("native", "triton")  # those with configurations
-_UNTIMED_FILES = ("append", "cost", "space", "states")  # a change to these alters no configuration's time
 
 Problem = TypeVar("Problem")
 Config = TypeVar("Config")
@@ -33,6 +32,7 @@ class Selector(ABC, Generic[Problem, Config]):
 
     op: ClassVar[str]
     folder: ClassVar[Path]  # has a folder of sources for each backend
+    untimed: ClassVar[tuple[str, ...]]  # stems of the sources that alter no configuration's time
 
     @abstractmethod
     def candidates(self, backend: str, problem: Problem, info: DeviceInfo) -> Sequence[Config]: ...
@@ -113,7 +113,7 @@ class Selector(ABC, Generic[Problem, Config]):
 
     def kernel_version(self, backend: str) -> str:
         """A digest of the backend's sources, so that no one has to remember to raise it."""
-        return _digest(self.folder / backend)
+        return _digest(self.folder / backend, self.untimed)
 
     def _pinned(self, backend: str, problem: Problem, info: DeviceInfo) -> Config | None:
         if self.has_fixed_order(problem):
@@ -132,9 +132,9 @@ class Selector(ABC, Generic[Problem, Config]):
 
 
 @functools.cache
-def _digest(folder: Path) -> str:
+def _digest(folder: Path, untimed: tuple[str, ...]) -> str:
     def timed(pattern: str) -> list[Path]:
-        return sorted(path for path in folder.glob(pattern) if path.stem not in _UNTIMED_FILES)
+        return sorted(path for path in folder.glob(pattern) if path.stem not in untimed)
 
     paths = timed("*.py")
     if kernels := timed("*.cuh"):

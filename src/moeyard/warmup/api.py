@@ -5,7 +5,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -19,7 +19,8 @@ from moeyard.warmup.model import ModelName, model_named
 from moeyard.warmup.workload import MOST_TOKENS, Workload
 
 
-class Report(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Report:
     arch: str
     kernels: dict[str, int]  # how many variants of each, as in {"native gemm": 40}
     seconds: float

@@ -1,6 +1,5 @@
 """The Triton kernels as legs."""
 
-import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -19,7 +18,7 @@ from moeyard.ep.triton.dispatch import dispatch
 from moeyard.ep.triton.expand import expand
 from moeyard.formats.numbers import FORMATS
 from moeyard.runtime.arithmetic import next_power_of_two
-from moeyard.runtime.device import device_info
+from moeyard.runtime.device import device_info, made_current
 
 _DTYPES = (tl.float32, tl.bfloat16, tl.float16, tl.uint8)  # of ELEMENT_TYPES; fp8 is handled as bytes
 _MOST_TILE_ROWS = 8
@@ -91,7 +90,7 @@ def _load(
     def launch(arguments: Arguments) -> None:
         rest: dict[str, Any] = dict(arguments)
         base, blocks = rest.pop("peers")[rest["rank"]], rest.pop("blocks")
-        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        with made_current(device):
             kernel[(blocks,)](
                 base=base, **rest, C=sizes, num_warps=warps, num_stages=1, enable_fp_fusion=False
             )

@@ -41,7 +41,7 @@ Progress = Callable[[int, int], object]
 
 
 def load(
-    id_or_folder: str | os.PathLike[str] | Checkpoint,
+    id_or_folder: str | os.PathLike[str],
     *,
     experts: str | None = None,
     group: dist.ProcessGroup | None = None,
@@ -49,7 +49,7 @@ def load(
     device: torch.device | str | None = None,
     dtype: torch.dtype = torch.bfloat16,
     batch_invariant: bool = False,
-    progress: Progress = lambda done, total: None,
+    progress: Progress | None = None,
 ) -> Any:
     """A patched causal language model, from safetensors alone. No code of the checkpoint's is run.
 
@@ -59,12 +59,12 @@ def load(
     `batch_invariant` is passed to each `MoE`, whose rows then do not depend on the other ranks' batches.
     """
     check_choice("dtype", dtype, HALF_DTYPES)
-    checkpoint = id_or_folder if isinstance(id_or_folder, Checkpoint) else open_checkpoint(id_or_folder)
+    checkpoint = open_checkpoint(id_or_folder)
     check_options(checkpoint.family, experts, kv_cache)
     loader = _Loader(checkpoint, _empty_model(checkpoint, dtype), experts, resolve_device(device), dtype)
     attentions = mla_modules(loader.model, checkpoint.family)
     with torch.no_grad():
-        loader.fill(group, progress)
+        loader.fill(group, progress or (lambda done, total: None))
     for module in attentions:
         module.forward = PagedAttention(module, kv_cache)
     for module in loader.model.modules():

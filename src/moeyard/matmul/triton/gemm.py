@@ -15,14 +15,14 @@ from moeyard.matmul.triton.kernel import add_splits_kernel, gemm_kernel
 from moeyard.matmul.triton.space import TritonConfig
 from moeyard.runtime.arithmetic import ceil_div, next_power_of_two
 from moeyard.runtime.checks import ROW_ALIGNMENT, has_aligned_rows
-from moeyard.runtime.device import DeviceInfo, device_info
+from moeyard.runtime.device import DeviceInfo, device_info, made_current, sm_number
 
 _ADD_ROWS, _ADD_COLUMNS = 2, 256  # the tile of `add_splits_kernel`
 _SWIZZLE_WORDS = 32  # the widest row that a descriptor copies with a swizzle
 
 
 def run(problem: Problem, operands: Operands, config: TritonConfig) -> None:
-    with torch.cuda.device(operands.out.get_device()):
+    with made_current(operands.out.device):
         launch(problem, operands, config, device_info(operands.out.device))
 
 
@@ -59,7 +59,7 @@ def launch(problem: Problem, operands: Operands, config: TritonConfig, info: Dev
 
 @functools.lru_cache(maxsize=4096)
 def _plans(problem: Problem, config: TritonConfig, info: DeviceInfo) -> tuple[Plan, Plan]:
-    overlap = info.is_nvidia and int(info.arch.removeprefix("sm_")) >= 90
+    overlap = sm_number(info.arch) >= 90
     shared = (problem.grouping, next_power_of_two(problem.experts), overlap)
     plan = Plan(
         config.block_m,

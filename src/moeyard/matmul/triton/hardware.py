@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import triton
 
+from moeyard.runtime.device import sm_number
+
 
 class Hardware(NamedTuple):
     pipelines: tuple[str, ...] = ("pointers", "async")  # fastest last; none if Triton is too old
@@ -17,7 +19,7 @@ class Hardware(NamedTuple):
 def hardware_of(arch: str) -> Hardware:
     is_recent = tuple(int(part) for part in triton.__version__.split(".")[:2]) >= (3, 8)
     if arch.startswith("sm_"):
-        number = int(arch.removeprefix("sm_"))
+        number = sm_number(arch)
         has_tma = number >= 90 and (number < 120 or is_recent)  # older Triton emulates it on sm_120
         pipelines = ("pointers", "async", "tma") if has_tma else ("pointers", "async")
         return Hardware(pipelines, number >= 89, number >= 100, 100 <= number < 120)

@@ -6,7 +6,8 @@ import triton.language as tl
 
 from moeyard.formats.triton_encode import encode_row
 from moeyard.mla.layouts import FP8, FP8_LARGEST, LEAST_SCALE, SCALE_GROUP, Rows
-from moeyard.mla.triton.operands import Widths, launching_on
+from moeyard.mla.triton.operands import Widths
+from moeyard.runtime.device import made_current
 
 _FP8_LARGEST, _LEAST_SCALE, _SCALE_GROUP = map(tl.constexpr, (FP8_LARGEST, LEAST_SCALE, SCALE_GROUP))
 
@@ -65,7 +66,7 @@ def append(
 ) -> None:
     parts = [part.view(torch.uint8) if part.dtype == FP8 else part for part in (kv.latent, kv.rope)]
     pages, page_size, _ = kv.latent.shape
-    with launching_on(slots.device):
+    with made_current(slots.device):
         append_kernel[(len(slots),)](
             (*parts, kv.scales),
             (*kv.latent.stride()[:2], *kv.rope.stride()[:2]),

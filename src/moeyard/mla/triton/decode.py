@@ -10,10 +10,11 @@ from moeyard.mla.registry import Variant
 from moeyard.mla.space import Config, Problem, multiplies_in_registers
 from moeyard.mla.triton.attend import attend, load_queries
 from moeyard.mla.triton.merge import LN2, merge_pieces
-from moeyard.mla.triton.operands import Paging, Widths, launching_on, readable
+from moeyard.mla.triton.operands import Paging, Widths, readable
 from moeyard.mla.triton.requests import context_of, plan_kernel, queries_of, request_at, span_of
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.checks import has_aligned_rows, with_aligned_rows
+from moeyard.runtime.device import made_current
 
 _ARCHS_WITH_FP8_PRODUCTS = ("sm_90", "gfx950", "gfx1250")
 
@@ -132,7 +133,7 @@ def decode(
     descriptors = (
         variant.pipeline == "tdm" and problem.has_whole_tiles and all(map(has_aligned_rows, call.kv.parts))
     )
-    with launching_on(device):
+    with made_current(device):
         if plan is None or rule.most_pieces:
             ends = torch.empty(problem.batch, dtype=torch.int64, device=device)
             sizes = (problem.batch, table.shape[-1], problem.page_size, rule.most_pieces, rule.least_span)

@@ -7,9 +7,10 @@ import triton.language as tl
 from moeyard.mla.call import DecodeCall
 from moeyard.mla.space import Config, Problem
 from moeyard.mla.triton.attend import LOWEST
-from moeyard.mla.triton.operands import block_of, launching_on
+from moeyard.mla.triton.operands import block_of
 from moeyard.mla.triton.requests import queries_of
 from moeyard.runtime.arithmetic import ceil_div
+from moeyard.runtime.device import made_current
 
 LN2 = tl.constexpr(0.6931471805599453)
 _PROGRAMS = 2048
@@ -166,7 +167,7 @@ def merge_states(outs: torch.Tensor, lses: torch.Tensor) -> tuple[torch.Tensor, 
     out, lse = outs.new_empty(outs.shape[1:]), lses.new_empty(lses.shape[1:])
     width = outs.shape[-1]
     block = min(block_of(width), 512)
-    with launching_on(out.device):
+    with made_current(out.device):
         merge_states_kernel[(lse.numel(), 1, ceil_div(width, block))](
             out, lse, outs.contiguous(), lses.contiguous(), len(outs), width, block
         )

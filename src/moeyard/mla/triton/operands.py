@@ -1,6 +1,5 @@
 """Tensors as the Triton kernels take them."""
 
-import contextlib
 from typing import NamedTuple
 
 import torch
@@ -41,8 +40,3 @@ def readable(tensor: torch.Tensor, arch: str) -> torch.Tensor:
 
 def block_of(width: int) -> int:
     return max(next_power_of_two(width), _LEAST_DOT_WIDTH)
-
-
-def launching_on(device: torch.device) -> contextlib.AbstractContextManager:
-    """Triton launches on the current device, whichever holds the tensors."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

@@ -10,7 +10,7 @@ from moeyard.formats.numbers import format_named
 from moeyard.formats.tensor import QuantizedTensor
 from moeyard.quant.rows import PIECE, Rows
 from moeyard.runtime.arithmetic import ceil_div, round_up
-from moeyard.runtime.device import device_info
+from moeyard.runtime.device import device_info, sm_number
 from moeyard.runtime.launch import load_kernel
 from moeyard.runtime.source import KernelSource
 
@@ -47,6 +47,6 @@ def launch(x: torch.Tensor, rows: Rows, out: QuantizedTensor, rule: str) -> None
         "blocks_per_row": blocks_per_row,
         "scale_offset": scale_offset(format, rule),
     }
-    can_overlap = int(device_info(x.device).arch.removeprefix("sm_")) >= 90
+    can_overlap = sm_number(device_info(x.device).arch) >= 90
     kernel = load_kernel(kernel_source(x.dtype, out.format), x.device)
     kernel.launch(params, grid=(rows.count * blocks_per_row,), threads=threads, overlap=can_overlap)

@@ -10,6 +10,7 @@ from moeyard.formats.tensor import QuantizedTensor
 from moeyard.formats.triton_encode import encode_mx, encode_row, magnitude_bits, row_scale
 from moeyard.quant.rows import Rows
 from moeyard.runtime.arithmetic import ceil_div, next_power_of_two
+from moeyard.runtime.device import made_current
 
 MX_TILE, ROW_TILE = 8192, 2048  # elements that a program holds at a time
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
@@ -97,7 +98,7 @@ def launch(x: torch.Tensor, rows: Rows, out: QuantizedTensor, rule: str) -> None
     # The outermost size is never read, and a constant keeps Triton from specializing on it.
     shape = (rows.count, rows.columns, (*rows.sizes[:-1], 1), rows.strides)
     tensors = (x, out.data.view(torch.uint8), out.scales)
-    with torch.cuda.device(x.get_device()):
+    with made_current(x.device):
         if format.is_mx:
             grid = (programs * ceil_div(rows.columns, tile_columns),)
             offset = scale_offset(format, rule)
