@@ -195,7 +195,7 @@ def test_outlooks_computed_together_are_those_computed_alone(capacity, routings)
 
 @pytest.mark.parametrize(
     ("shape", "mean"),
-    [(Shape(100, 2880, 2880), 1.8795), (Shape(8, 4096, 7168, a_format="fp8_row"), 1.6505)],
+    [(Shape(100, 2880, 2880), 1.9818), (Shape(8, 4096, 7168, a_format="fp8_row"), 1.6505)],
 )
 def test_the_estimate_is_the_one_that_stored_models_know(shape, mean):
     problem = shape.problem(H100)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from moeyard.matmul.native.config import NativeConfig
     from moeyard.matmul.triton.space import TritonConfig
 
-_TYPICAL = 8  # experts that stand for all
+_MOST_TYPICAL = 32  # experts that stand for all
 
 
 class GemmSelector(Selector[Problem, Config]):
@@ -57,15 +57,14 @@ class GemmSelector(Selector[Problem, Config]):
         routing: str | None = None,
     ) -> Outlooks:
         weights = {routing: 1.0} if routing else _routing_weights(problem)
+        typical = min(problem.experts, _MOST_TYPICAL)
         work = Work(
             rows=problem.expected_rows,
             n=problem.n,
             k=problem.k,
             groups=min(problem.experts, problem.m) if problem.grouping == "offsets" else problem.experts,
             capacity=_capacity(problem),
-            typical_rows=np.array(
-                [typical_counts(problem.expected_rows, each, _TYPICAL) for each in weights]
-            ),
+            typical_rows=np.array([typical_counts(problem.expected_rows, each, typical) for each in weights]),
             a_row_bytes=row_bytes(problem.a_format, problem.k),
             w_row_bytes=row_bytes(problem.w_format, problem.k),
             out_item_bytes=problem.out_dtype.itemsize,

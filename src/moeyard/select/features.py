@@ -7,6 +7,7 @@ raises its version, and those of the engines derived from it.
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -20,7 +21,8 @@ Number = Any  # one candidate's value, or an array with that of each
 
 def side_by_side(configs: Sequence[Any]) -> Any:
     """One configuration whose fields are arrays, to work on many at once."""
-    return type(configs[0])(*map(np.array, zip(*(vars(each).values() for each in configs), strict=True)))
+    fields_of = operator.attrgetter(*vars(configs[0]))
+    return type(configs[0])(*map(np.array, zip(*map(fields_of, configs), strict=True)))
 
 
 class Engine:

@@ -18,10 +18,10 @@ from moeyard.select.spec import ModelSpec, encoding_accepted
 ROUNDS = 387
 _PARAMETERS = {
     "objective": "regression",
-    "learning_rate": 0.1,
+    "learning_rate": 0.14,
     "num_leaves": 48,
     "lambda_l2": 3,
-    "min_data_in_leaf": 5,
+    "min_data_in_leaf": 20,
     "min_data_in_bin": 1,
     "min_data_per_group": 5,
     "feature_fraction": 0.5,
@@ -40,7 +40,7 @@ _LEVEL_PARAMETERS = _PARAMETERS | {
 }
 _ROUNDS_PER_LEVEL_ROUND = 9
 # After so many trees, keep so many candidates, and also so many of each outlook's best.
-_SIEVES = ((20, 12, 3), (100, 4, 1))
+_SIEVES = ((20, 12, 2), (80, 4, 1))
 # Half of LightGBM's text, which it needs neither to predict nor to add trees.
 _STATISTICS = ("tree_sizes=", "split_gain=", "leaf_weight=", "leaf_count=", "internal_")
 _CAUTION = 16  # the power of the mean over outlooks; so high, the worst of them nearly decides
