@@ -46,7 +46,8 @@ def test_a_warm_model_compiles_nothing_and_a_cold_call_is_refused(backends, most
 
 
 def test_a_cpu_has_nothing_to_compile():
-    assert warmup("deepseek-v3", device="cpu")[:2] == ("cpu", {})
+    report = warmup("deepseek-v3", device="cpu")
+    assert (report.arch, report.kernels) == ("cpu", {})
 
 
 def test_a_model_is_read_from_a_folder_or_its_config(tmp_path):
