@@ -17,6 +17,7 @@ from moeyard.runtime.watch import Watch, storage_of, tensors_in
 
 CPU = torch.device("cpu")
 HOST_TIME_LIMIT_US = 25
+OPS = ("quantize", "gemm", "grouped_gemm", "mla_decode", "mla_append", "merge_states", "route", "swiglu")
 
 
 class PlacingAt(TorchFunctionMode):
@@ -170,10 +171,7 @@ def test_a_recipe_gives_the_bits_of_the_full_call(device, choices, build):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize(
-    "name",
-    ["quantize", "gemm", "grouped_gemm", "mla_decode", "mla_append", "merge_states", "route", "swiglu"],
-)
+@pytest.mark.parametrize("name", [*OPS, "moe"])
 def test_host_time(device, calls, capsys, name):
     op, args, options = learn(calls[name](device))
 
@@ -187,7 +185,7 @@ def test_host_time(device, calls, capsys, name):
     median = statistics.median(time_us() for _ in range(21))
     with capsys.disabled():
         print(f"\n{name} takes {median:.1f} us on the host")
-    assert median <= HOST_TIME_LIMIT_US
+    assert median <= HOST_TIME_LIMIT_US * (4 if name == "moe" else 1)  # it sorts, multiplies twice and sums
 
 
 @pytest.mark.hopper
