@@ -15,7 +15,6 @@ from moeyard.cli.output import (
     print_table,
 )
 from moeyard.cli.progress import progress_bar
-from moeyard.runtime.device import made_current
 
 
 def demo(
@@ -26,10 +25,9 @@ def demo(
     as_json: JsonOption = False,
 ) -> None:
     """Run and check decode steps of a DeepSeek-V3-shaped layer, with random weights."""
-
     from moeyard.bench.demo import Demo
     from moeyard.bench.demo_layer import RANKS, TOP_K, Sizes
-    from moeyard.runtime.device import device_info, resolve_device
+    from moeyard.runtime.device import device_info, made_current, resolve_device
 
     where = resolve_device(device)
     sizes, name = Sizes.for_device(where), device_info(where).name

@@ -31,7 +31,6 @@ class Variant:
     widths: tuple[tuple[int, int], ...] | None  # None: any up to PORTABLE_WIDEST
     most_heads: int = 128
     most_queries: int = 16
-
     pipeline: str = "pointers"  # how tiles reach shared memory
 
     def misses(self, case: Case) -> list[str]:

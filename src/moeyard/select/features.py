@@ -25,6 +25,11 @@ def side_by_side(configs: Sequence[Any]) -> Any:
     return type(configs[0])(*map(np.array, zip(*map(fields_of, configs), strict=True)))
 
 
+def over_least(values: Number) -> Number:
+    """Each candidate's value over the least of its outlook."""
+    return values / values.min(axis=-1, keepdims=True)
+
+
 class Engine:
     """A row of features has the engine's numbers, any estimate, the settings and the categories."""
 
@@ -69,7 +74,7 @@ class Engine:
         known, sizes = coded.T.copy(), len(self.inputs[1]._fields) - 1
         columns = list(self.numbers(work, self.inputs[1](*known[:sizes], {}), info).values())
         if estimates_us is not None:
-            columns.append(estimates_us / estimates_us.min())
+            columns.append(over_least(estimates_us))
         columns.extend(known[sizes:])
         for place, vocabulary in enumerate(self.vocabularies, -len(self.vocabularies)):
             if math.isnan(columns[place][0]):  # not the candidate's, so the problem's

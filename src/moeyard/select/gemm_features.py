@@ -7,7 +7,7 @@ import numpy as np
 
 from moeyard.runtime.device import DeviceInfo
 from moeyard.select.encodings import GEMM_VOCABULARIES, GROUPING, Vocabulary
-from moeyard.select.features import Engine, Number
+from moeyard.select.features import Engine, Number, over_least
 
 _WIDEST_ACCESS = 16  # bytes, for one thread
 _DECODE_ROWS = 64  # decoding a weight costs as much as this many more rows
@@ -50,10 +50,6 @@ class Tiling(NamedTuple):
 def usable_sms(cluster: Number, info: DeviceInfo) -> Number:
     """Clusters cannot span the GPU's groups of SMs, so large ones leave some unused."""
     return np.where(cluster <= 2, info.sm_count, max(info.sm_count * 10 // 11, 1))
-
-
-def _over_least(values: np.ndarray) -> np.ndarray:
-    return values / values.min(axis=-1, keepdims=True)
 
 
 class DenseEngine(Engine):
@@ -137,9 +133,9 @@ class DenseEngine(Engine):
             "step_share": step,
             "tile_share": tile,
             "load_share": loads,
-            "weights_over_least": _over_least(weights),
-            "step_over_least": _over_least(step),
-            "tile_over_least": _over_least(tile),
+            "weights_over_least": over_least(weights),
+            "step_over_least": over_least(step),
+            "tile_over_least": over_least(tile),
         }
 
 

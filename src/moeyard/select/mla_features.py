@@ -6,7 +6,7 @@ import numpy as np
 
 from moeyard.runtime.device import DeviceInfo
 from moeyard.select.encodings import MLA_VOCABULARIES
-from moeyard.select.features import Engine, Number
+from moeyard.select.features import Engine, Number, over_least
 
 # Round figures for a part's cost, in query rows times steps. Trees cannot multiply, so they get the sum.
 _LOAD_ROWS = 48  # loading a step's keys costs as much as this many more rows
@@ -103,9 +103,9 @@ class AttentionEngine(Engine):
             return {
                 f"{name}_step_share": steps / fair_steps,
                 f"{name}_cost_share": cost / fair_cost,
-                f"{name}_cost_over_least": cost / np.min(cost),
+                f"{name}_cost_over_least": over_least(cost),
                 f"{name}_merged_share": with_merge / fair_cost,
-                f"{name}_merged_over_least": with_merge / np.min(with_merge),
+                f"{name}_merged_over_least": over_least(with_merge),
             }
 
         parts = tiling.parts
