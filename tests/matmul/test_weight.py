@@ -6,40 +6,43 @@ import pytest
 import torch
 
 import moeyard as my
-from moeyard.formats.numbers import FORMATS
+from moeyard.formats.numbers import ALL_FORMATS
+from moeyard.formats.tensor import record_of
 from moeyard.matmul import weight
 from moeyard.matmul.layouts import GFX1250, HOPPER, LAYOUTS, layout_for
 from moeyard.matmul.scale_range import ScaleRange
 from moeyard.matmul.selection import space_of
 from moeyard.matmul.space import Problem
 from moeyard.matmul.weight import pack_as
+from moeyard.runtime.arithmetic import round_up
 from moeyard.runtime.device import H100
+from moeyard.runtime.trees import tensors_in
 
 
 def random_bytes(format, *shape):
     *leading, k = shape
-    format = FORMATS[format]
+    format = ALL_FORMATS[format]
     data = torch.randint(256, (*leading, format.data_width(k)), dtype=torch.uint8)
-    scales = (
-        torch.randint(256, (*leading, k // 32), dtype=torch.uint8)
-        if format.block
-        else torch.rand(*leading, 1)
-    )
-    return my.QuantizedTensor(data, scales, format.name)
+    if format.scale is None:
+        return data.view(format.data_dtype)
+    *outer, width = format.scale_shape(shape)
+    scales = torch.randint(256, (*outer, width * format.scale_dtype.itemsize), dtype=torch.uint8)
+    factors = torch.rand(*leading, 1) if format.has_global_scale else None
+    return my.QuantizedTensor(data, scales.view(format.scale_dtype), format.name, global_scale=factors)
 
 
 def assert_same_bytes(first, second):
-    assert (first.format, first.shape) == (second.format, second.shape)
-    assert torch.equal(first.data.view(torch.uint8).cpu(), second.data.view(torch.uint8).cpu())
-    assert torch.equal(first.scales.cpu(), second.scales.cpu())
+    assert (record_of(first), first.shape) == (record_of(second), second.shape)
+    for one, other in zip(tensors_in(first), tensors_in(second), strict=True):
+        assert torch.equal(one.view(torch.uint8).cpu(), other.view(torch.uint8).cpu())
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("shape", [(1, 32), (64, 128), (3, 70, 160)])
+@pytest.mark.parametrize("format", ALL_FORMATS)
+@pytest.mark.parametrize("shape", [(1, 32), (64, 128), (3, 70, 160), (2, 330, 704)])
 def test_unpack_returns_every_bit(layout, format, shape, monkeypatch):
     monkeypatch.setattr(weight, "_ELEMENTS_AT_ONCE", 2 * 70 * 160)
-    q = random_bytes(format, *shape)
+    q = random_bytes(format, *shape[:-1], round_up(shape[-1], ALL_FORMATS[format].column_step))
     assert_same_bytes(pack_as(q, LAYOUTS[layout]).unpack(), q)
 
 
@@ -59,6 +62,35 @@ def test_hopper_layout_is_as_documented(format):
         else:
             assert panel[((warp * 4 + block) * 2 + half) * 256 + within] == data[row, k]
         assert panel[-256:][row % 64 * 4 + block] == q.scales[row, k // 32]
+
+
+@pytest.mark.parametrize("format", ["int4", "bf16", "fp8_block", "fp8_group"])
+def test_the_other_hopper_orders_are_as_documented(format):
+    q = random_bytes(format, 256, 256)
+    panels, scales = (part[0] for part in pack_as(q, HOPPER).storage)
+    for row, k in torch.randint(256, (300, 2)).tolist():
+        panel, warp, group, odd = panels[row // 64, k // 128], row % 64 // 16, row % 16 // 2, row % 2
+        block, quarter, place = k % 128 // 32, k % 32 // 8, k % 8
+        if format == "int4":
+            unit = panel.view(torch.int16)[:2048].view(4, 4, 2, 8, 8)[warp, block, odd, place, group]
+            assert unit >> 4 * quarter & 15 == q.data[row, k // 2] >> 4 * (k % 2) & 15
+            assert (
+                panel.view(torch.int16)[2048:].view(64, 4)[row % 64, block]
+                == q.scales.view(torch.int16)[row, k // 32]
+            )
+        elif format == "bf16":
+            units = panel.view(torch.int16).view(4, 4, 4, 2, 8, 8)
+            assert units[warp, block, quarter, odd, place, group] == q.view(torch.int16)[row, k]
+        else:
+            assert (
+                panel.view(4, 2, 8, 8, 16)[warp, odd, k % 128 // 16, group, k % 16]
+                == q.data.view(torch.uint8)[row, k]
+            )
+            place, source = (row % 64, row) if format == "fp8_group" else (row % 4, row // 128)
+            assert (
+                scales.view(torch.int32)[row // 64, k // 128, place]
+                == q.scales.view(torch.int32)[source, k // 128]
+            )
 
 
 def test_gfx1250_scales_lie_where_the_instruction_reads_them():

@@ -47,7 +47,9 @@ E2M1 = Element("e2m1", 3, 4, 2, 1, 6.0, torch.uint8, torch.float4_e2m1fn_x2)
 E4M3 = _of_torch("e4m3", 4, 4, 3, torch.float8_e4m3fn)
 E5M2 = _of_torch("e5m2", 5, 5, 2, torch.float8_e5m2)
 E8M0 = Element("e8m0", 6, 8, 8, 0, 2.0**127, torch.uint8, torch.float8_e8m0fnu)
+INT4 = Element("int4", 7, 4, 0, 3, 7.0, torch.uint8, torch.uint8)  # a code stands for itself minus INT4_ZERO
+INT4_ZERO = 8
 
-ELEMENTS = (BF16, FP16, FP32, E2M1, E4M3, E5M2, E8M0)
+ELEMENTS = (BF16, FP16, FP32, E2M1, E4M3, E5M2, E8M0, INT4)
 NO_ELEMENT = -1  # the code of a scale that is not there
-DTYPE_CODES = {each.torch_dtype: each.code for each in ELEMENTS}
+DTYPE_CODES = {each.torch_dtype: each.code for each in ELEMENTS if each is not INT4}  # which has no dtype

@@ -1,16 +1,20 @@
 """Rounding to the number formats, in plain torch. Every kernel that quantizes gives these bits."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
-from moeyard.formats.elements import E2M1, E8M0, FP32, Element
-from moeyard.formats.numbers import E8M0_BIAS, E8M0_NAN, Format, format_named
+from moeyard.formats.elements import BF16, E2M1, E4M3, E8M0, FP16, FP32, INT4, INT4_ZERO, Element
+from moeyard.formats.numbers import ALL_FORMATS, E4M3_NAN, E8M0_BIAS, E8M0_NAN, Format, format_named
 from moeyard.formats.tensor import QuantizedTensor
 
 SCALE_RULES = ("floor", "rceil", "even", "ceil")
 SMALLEST_ROW_SCALE = 2.0**-126
+SMALLEST_GLOBAL_SCALE = 2.0**-117  # times the least E4M3 scale, still a normal number
 
 _MANTISSA_BITS = 23  # of fp32
 _MANTISSA_MASK = (1 << _MANTISSA_BITS) - 1
@@ -20,22 +24,45 @@ _GPU_CHUNK = 1 << 25
 
 
 def encode(x: torch.Tensor, format: str, rule: str = "floor") -> QuantizedTensor:
-    """`quantize` on the torch backend, without its argument checks."""
-    return encode_into(empty_quantized(x.shape, format, x.device), x, rule)
+    """`quantize` on the torch backend, without its argument checks. `format` is a record's key."""
+    result = empty_quantized(x.shape, format, x.device)
+    if result.global_scale is not None:
+        find_global_scale(result, x)
+    return encode_into(result, x, rule)
+
+
+def find_global_scale(result: QuantizedTensor, x: torch.Tensor) -> None:
+    """Writes the factor at which each matrix's largest finite magnitude takes the largest block scale."""
+    format, factors = result.record, result.global_scale
+    assert factors is not None and format.scale is not None
+    largest = torch.zeros_like(factors).view(-1)
+    if x.numel():
+        for index, matrix in enumerate(x.detach().reshape(len(largest), -1)):
+            largest[index] = matrix.abs().nan_to_num_(0, 0).amax()
+    scales = _divided(largest, format.element.largest * format.scale.largest)
+    factors.copy_(scales.clamp_(min=SMALLEST_GLOBAL_SCALE).view_as(factors))
 
 
 def encode_into(result: QuantizedTensor, x: torch.Tensor, rule: str) -> QuantizedTensor:
+    """A global scale must be in `result` already."""
+    target = result.record
     if x.numel() == 0:
-        result.scales.fill_(SMALLEST_ROW_SCALE if result.scales.is_floating_point() else 0)
+        result.scales.fill_(SMALLEST_ROW_SCALE if target.has_row_scale else 0)
         return result
-    target = format_named(result.format)
-    group = target.block or x.shape[-1]  # the elements that share a scale
-    groups = x.detach().reshape(-1, group)
-    data, scales = result.data.view(torch.uint8).view(len(groups), -1), result.scales.view(-1, 1)
-    step = max((_CPU_CHUNK if x.is_cpu else _GPU_CHUNK) // group, 1)
-    for start in range(0, len(groups), step):
-        chunk = slice(start, start + step)
-        data[chunk], scales[chunk] = _encode_groups(groups[chunk].float(), target, rule)
+    columns = x.shape[-1]
+    # Blocks of several rows must not straddle two matrices.
+    height = x.shape[-2] if target.block_rows > 1 else x.numel() // columns
+    matrices = x.detach().reshape(-1, height, columns)
+    data = result.data.view(torch.uint8).view(len(matrices), height, -1)
+    scales = result.scales.view(len(matrices), -1, result.scales.shape[-1])
+    factors = None
+    if result.global_scale is not None:
+        factors = result.global_scale.expand(*x.shape[:-1], 1).reshape(len(matrices), height, 1)
+    step = max((_CPU_CHUNK if x.is_cpu else _GPU_CHUNK) // (columns * target.block_rows), 1)
+    for index, first in itertools.product(range(len(matrices)), range(0, scales.shape[1], step)):
+        rows = index, slice(first * target.block_rows, (first + step) * target.block_rows)
+        factor = None if factors is None else factors[rows]
+        data[rows], scales[index, first : first + step] = _encode_rows(matrices[rows], target, rule, factor)
     return result
 
 
@@ -49,11 +76,13 @@ def empty_quantized(shape: Sequence[int], format: str, device: torch.device) -> 
 def allocate_quantized(
     shape: Sequence[int], format: str, empty: Callable[[Sequence[int], torch.dtype], torch.Tensor]
 ) -> QuantizedTensor:
-    target = format_named(format)
+    """`format` is a record's key. Each matrix gets one global scale, if the format has them."""
+    target = ALL_FORMATS.get(format) or format_named(format)
     *leading, columns = shape
     data = empty((*leading, target.data_width(columns)), target.data_dtype)
-    scales = empty((*leading, target.scale_width(columns)), target.scale_dtype)
-    return QuantizedTensor(data, scales, format)
+    scales = empty(target.scale_shape(shape), target.scale_dtype)
+    factors = empty((*shape[:-2], 1, 1)[-len(shape) :], torch.float32) if target.has_global_scale else None
+    return QuantizedTensor(data, scales, target.name, global_scale=factors)
 
 
 def scale_offset(format: Format, rule: str) -> int:
@@ -76,6 +105,8 @@ def scale_offset(format: Format, rule: str) -> int:
 
 def encode_elements(values: torch.Tensor, element: Element) -> torch.Tensor:
     """The bytes of fp32 `values` rounded to nearest, with ties to even, and saturated."""
+    if element is INT4:
+        return _pack_nibbles(values.round().clamp_(-INT4_ZERO, element.largest).add_(INT4_ZERO))
     if element is not E2M1:
         return values.clamp(-element.largest, element.largest).to(element.dtype).view(torch.uint8)
     # E2M1 steps by 1/2, then 1, then 2. So its code is the lowest of three lines, each rounded.
@@ -84,33 +115,78 @@ def encode_elements(values: torch.Tensor, element: Element) -> torch.Tensor:
     torch.minimum(codes, magnitude.round().add_(2), out=codes)
     torch.minimum(codes, magnitude.mul_(0.5).round_().add_(4).clamp_(max=7), out=codes)
     signs = (values.view(torch.int32) >> 28).bitwise_and_(8)
-    pairs = signs.bitwise_or_(codes.to(torch.int32)).to(torch.uint8).contiguous().view(torch.int16)
+    return _pack_nibbles(signs.bitwise_or_(codes.to(torch.int32)))
+
+
+def _pack_nibbles(codes: torch.Tensor) -> torch.Tensor:
+    pairs = codes.to(torch.uint8).contiguous().view(torch.int16)
     return (pairs >> 4).bitwise_or_(pairs).to(torch.uint8)
 
 
-def _encode_groups(groups: torch.Tensor, format: Format, rule: str) -> tuple[torch.Tensor, torch.Tensor]:
-    largest = groups.abs().amax(dim=1, keepdim=True)
-    is_finite = largest < math.inf
+def _encode_rows(
+    rows: torch.Tensor, format: Format, rule: str, factors: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The bytes and the scales of a matrix. `factors` are its rows' global scales."""
     assert format.scale is not None
-    scaled, scales = _SCALERS[format.scale](groups, largest, is_finite, format, rule)
-    return encode_elements(scaled, format.element).mul_(is_finite), scales
+    (height, columns), block = rows.shape, format.block or rows.shape[1]
+    values = rows.float()
+    if height % format.block_rows or columns % block:
+        values = F.pad(values, (0, -columns % block, 0, -height % format.block_rows))
+    blocks = values.reshape(-1, format.block_rows, values.shape[1] // block, block)
+    largest = blocks.abs().amax(dim=(1, 3), keepdim=True)
+    is_finite = largest < math.inf
+    factors = None if factors is None else factors[..., None, None]
+    scaled, scales = _SCALERS[format.scale](_Blocks(blocks, largest, is_finite, factors), format, rule)
+    codes = encode_elements(scaled.where(is_finite, 0), format.element)
+    return codes.reshape(len(values), -1)[:height, : format.data_width(columns)], scales[:, 0, :, 0]
 
 
-def _scale_by_e8m0(
-    groups: torch.Tensor, largest: torch.Tensor, is_finite: torch.Tensor, format: Format, rule: str
-) -> tuple[torch.Tensor, torch.Tensor]:
-    exponents = (largest.view(torch.int32) + scale_offset(format, rule)).clamp_(min=0) >> _MANTISSA_BITS
-    scaled = groups * ((2 * E8M0_BIAS - exponents) << _MANTISSA_BITS).view(torch.float32)
-    return scaled, torch.where(is_finite, exponents, E8M0_NAN)
+class _Blocks(NamedTuple):
+    values: torch.Tensor
+    largest: torch.Tensor  # magnitude of each
+    is_finite: torch.Tensor
+    global_scales: torch.Tensor | None
 
 
-def _scale_by_fp32(
-    groups: torch.Tensor, largest: torch.Tensor, is_finite: torch.Tensor, format: Format, rule: str
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _divided(values: torch.Tensor, divisor: float) -> torch.Tensor:
     # On a GPU, torch would multiply by the reciprocal of a plain number, which rounds differently.
-    scales = (largest / torch.full_like(largest, format.element.largest)).clamp_(min=SMALLEST_ROW_SCALE)
-    return groups / scales, torch.where(is_finite, scales, math.nan)
+    return values / torch.full_like(values, divisor)
 
 
-# For each type of scale: the groups divided by their scales, and those scales.
-_SCALERS = {E8M0: _scale_by_e8m0, FP32: _scale_by_fp32}
+def _scale_by_e8m0(blocks: _Blocks, format: Format, rule: str) -> tuple[torch.Tensor, torch.Tensor]:
+    bits = blocks.largest.view(torch.int32) + scale_offset(format, rule)
+    exponents = bits.clamp_(min=0) >> _MANTISSA_BITS
+    scaled = blocks.values * ((2 * E8M0_BIAS - exponents) << _MANTISSA_BITS).view(torch.float32)
+    return scaled, torch.where(blocks.is_finite, exponents, E8M0_NAN)
+
+
+def _scale_by_fp32(blocks: _Blocks, format: Format, rule: str) -> tuple[torch.Tensor, torch.Tensor]:
+    scales = _divided(blocks.largest, format.element.largest).clamp_(min=SMALLEST_ROW_SCALE)
+    return blocks.values / scales, torch.where(blocks.is_finite, scales, math.nan)
+
+
+def _scale_by_half(blocks: _Blocks, format: Format, rule: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """The 16 codes span from minus to plus the largest magnitude, as in compressed-tensors."""
+    assert format.scale is not None
+    least = max(2.0**format.scale.least_exponent, SMALLEST_ROW_SCALE)
+    scales = _divided(blocks.largest, format.element.largest + 0.5).clamp_(least, format.scale.largest)
+    scales = scales.to(format.scale_dtype)
+    return blocks.values / scales.float(), torch.where(blocks.is_finite, scales, math.nan)
+
+
+def _scale_by_e4m3(blocks: _Blocks, format: Format, rule: str) -> tuple[torch.Tensor, torch.Tensor]:
+    assert blocks.global_scales is not None
+    wanted = _divided(blocks.largest, format.element.largest) / blocks.global_scales
+    codes = encode_elements(wanted.clamp_(min=2.0**E4M3.least_exponent), E4M3)
+    scaled = blocks.values / (codes.view(E4M3.dtype).float() * blocks.global_scales)
+    return scaled, codes.masked_fill_(~blocks.is_finite, E4M3_NAN).view(E4M3.dtype)
+
+
+# For each type of scale: the blocks divided by their scales, and those scales.
+_SCALERS = {
+    E8M0: _scale_by_e8m0,
+    FP32: _scale_by_fp32,
+    BF16: _scale_by_half,
+    FP16: _scale_by_half,
+    E4M3: _scale_by_e4m3,
+}

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from moeyard.formats.numbers import format_named
+from moeyard.formats.numbers import HALF_FORMATS, check_pair, format_named
 from moeyard.formats.tensor import QuantizedTensor
 from moeyard.matmul import captured, reference, selection
 from moeyard.matmul.scale_range import ScaleRange
-from moeyard.matmul.space import HALF_FORMATS, Config, Grouping, Operands, Output, Problem
+from moeyard.matmul.space import Config, Grouping, Operands, Output, Problem
 from moeyard.matmul.weight import PackedWeight
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.backends import choose_backend, why_unavailable
@@ -28,7 +28,7 @@ from moeyard.runtime.checks import (
 )
 from moeyard.runtime.device import DeviceInfo
 from moeyard.runtime.ops import imported_on_use, op
-from moeyard.runtime.plan import Plan, TorchCall
+from moeyard.runtime.plan import Plan, TorchCall, memory_of
 
 Activations = torch.Tensor | QuantizedTensor
 MAX_ROWS = 1 << 24  # over all experts
@@ -61,11 +61,19 @@ def gemm(
     batch_invariant: bool = False,
     config: str | None = None,
 ) -> torch.Tensor:
-    """`a @ w.T + bias`, for `a` [M, K], `w` [N, K] and `bias` [N].
+    """`a @ w.T + bias`, for `a` [..., K], `w` [N, K] and `bias` [N].
 
     The result is bf16, unless `out_dtype` or `out` says otherwise. With `expected_rows` the kernel is
-    chosen as for that M, so that calls of many sizes can share one.
+    chosen as for that many rows, so that calls of many sizes can share one.
     """
+    if isinstance(a, Activations) and len(a.shape) not in (0, 2):
+        _check_weight(w, "dense")
+        check_shape("a", a.shape, (*a.shape[:-1], w.shape[-1]))
+        out = _checked_output(plan, out, out_dtype, (*a.shape[:-1], w.shape[0]))
+        rows = plan.reshaped(out, a.shape[:-1].numel(), w.shape[0])
+        options: dict[str, Any] = {"backend": backend, "batch_invariant": batch_invariant, "config": config}
+        plan.add(gemm, _as_rows(plan, a), w, bias=bias, expected_rows=expected_rows, out=rows, **options)
+        return out if memory_of(rows) is memory_of(out) else plan.copy(out, rows.view(out.shape))
     problem, operands, out = prepare(
         plan, a, w, bias=bias, out_dtype=out_dtype, out=out, batch_invariant=batch_invariant
     )
@@ -145,6 +153,7 @@ def prepare(
     data, scales, a_format = _split_activations(
         a, (experts, "capacity", k) if grouping == "counts" else ("M", k)
     )
+    check_pair(a_format, w.record)
     m = data.shape[-2]
     if row_index is not None:
         length = experts + (grouping == "offsets")
@@ -159,7 +168,7 @@ def prepare(
     out = _checked_output(plan, out, out_dtype, (*data.shape[:-1], columns))
 
     expected_rows = max(1, min(expected_rows, m))
-    formats = a_format, w.format, out.dtype, w.layout.name, w.scale_range.rounded_up()
+    formats = a_format, w.record.key, out.dtype, w.layout.name, w.scale_range.rounded_up()
     problem = Problem(m, n, k, experts, grouping, expected_rows, *formats, bool(batch_invariant), output)
     data = plan.aligned(data)
     if grouping == "counts":
@@ -227,6 +236,16 @@ def _check_weight(w: object, grouping: Grouping) -> None:
         raise TypeError(f"w is a {type(w).__name__}; expected what pack_weight() returns")
     if (len(w.shape) == 2) != (grouping == "dense"):
         raise ValueError(f"w has shape {list(w.shape)}; gemm takes [N, K] and grouped_gemm takes [E, N, K]")
+
+
+def _as_rows(plan: Plan, a: Activations) -> Activations:
+    """[..., K] as [M, K]."""
+    rows = a.shape[:-1].numel()
+    if isinstance(a, torch.Tensor):
+        return plan.reshaped(a, rows, a.shape[-1])
+    format_named(a.format, "a's format", "activations")
+    data, scales = (plan.reshaped(part, rows, part.shape[-1]) for part in (a.data, a.scales))
+    return QuantizedTensor(data, scales, a.format)
 
 
 def _split_activations(

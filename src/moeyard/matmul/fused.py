@@ -110,5 +110,5 @@ def _runs_natively(plan: Plan, w: PackedWeight, backend: str | None) -> bool:
 
 def _any_problem(a_format: str, w: PackedWeight) -> Problem:
     """For questions that the sizes do not bear on."""
-    formats = a_format, w.format, torch.bfloat16, w.layout.name, w.scale_range
+    formats = a_format, w.record.key, torch.bfloat16, w.layout.name, w.scale_range
     return Problem(1, w.shape[-2], w.shape[-1], 1, "dense", 1, *formats, batch_invariant=False)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from moeyard.formats.elements import E8M0
-from moeyard.formats.numbers import E8M0_BIAS, E8M0_NAN, MX_BLOCK, Format
+from moeyard.formats.elements import E4M3, E8M0
+from moeyard.formats.numbers import E4M3_NAN, E8M0_BIAS, E8M0_NAN, MX_BLOCK, Format
 from moeyard.matmul.layouts import STRIP_ROWS, Storage
 
 # The values at which some kernel's decode changes.
@@ -33,13 +33,17 @@ class ScaleRange(NamedTuple):
 def measure_scales(plain: Storage, format: Format) -> tuple[torch.Tensor, ScaleRange]:
     """Each row's largest scale byte, as [E, N padded to whole strips], and the range of them all.
 
-    A row that holds a NaN or an infinity gets the top 255, which makes its outputs NaN.
+    A row in which a byte spells NaN or an infinity gets the top 255, which makes its outputs NaN. Scales
+    that are not powers of two count as 1.
     """
     element = format.element
     magnitudes = plain.data & (0x77 if element.bits == 4 else 0x7F)
-    largest = magnitudes.unflatten(-1, (-1, format.data_width(MX_BLOCK))).amax(-1)
+    block_bytes = format.data_width(MX_BLOCK) if format.scale is E8M0 else magnitudes.shape[-1]
+    largest = magnitudes.unflatten(-1, (-1, block_bytes)).amax(-1)
     scales = plain.scales if format.scale is E8M0 else torch.full_like(largest, E8M0_BIAS)
     tops = scales.amax(-1)
+    if format.scale is E4M3:
+        tops = tops.masked_fill((plain.scales.view(torch.uint8) & 0x7F).amax(-1) == E4M3_NAN, E8M0_NAN)
     if element.bits == 8:
         largest_finite = torch.tensor(element.largest, device="cpu").to(element.dtype).view(torch.uint8)
         tops = tops.masked_fill(largest.amax(-1) > int(largest_finite), E8M0_NAN)

@@ -72,8 +72,12 @@ class GemmSelector(Selector[Problem, Config]):
             a_row_bytes=row_bytes(problem.a_format, problem.k),
             w_row_bytes=row_bytes(problem.w_format, problem.k),
             out_item_bytes=problem.out_dtype.itemsize,
-            traits={name: getattr(problem, name) for name in ("a_format", "w_format", "output")}
-            | {"grouping": _grouping(problem)},
+            traits={
+                "a_format": problem.a_format,
+                "w_format": problem.weights.name,
+                "output": problem.output,
+                "grouping": _grouping(problem),
+            },
         )
         engine = self.engine_for(backend, problem)
         if backend == "native":

@@ -12,7 +12,6 @@ from moeyard.matmul.weight import PackedWeight
 
 Grouping = Literal["dense", "offsets", "counts"]
 Output = Literal["plain", "gated", "scattered"]  # only the native backend has the last two
-HALF_FORMATS = {each.data_dtype: name for name, each in ALL_FORMATS.items() if each.scale is None}
 
 
 class Problem(NamedTuple):
@@ -25,7 +24,7 @@ class Problem(NamedTuple):
     grouping: Grouping
     expected_rows: int  # for each expert; m when dense
     a_format: str  # "bf16", "fp16" or a quantized format
-    w_format: str
+    w_format: str  # the key of its record
     out_dtype: torch.dtype
     layout: str
     scale_range: ScaleRange

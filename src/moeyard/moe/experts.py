@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from moeyard.formats.numbers import HALF_FORMATS
 from moeyard.formats.tensor import QuantizedTensor
 from moeyard.matmul.api import MAX_ROWS, Activations, gemm, grouped_gemm
 from moeyard.matmul.fused import can_gather, gated_product, gathered_gated_product
-from moeyard.matmul.space import HALF_FORMATS, Gate
+from moeyard.matmul.space import Gate
 from moeyard.matmul.weight import PackedWeight
 from moeyard.moe import stages
 from moeyard.moe.arguments import check_call, check_expert_map

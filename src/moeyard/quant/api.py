@@ -2,7 +2,13 @@
 
 import torch
 
-from moeyard.formats.encode import SCALE_RULES, allocate_quantized, empty_quantized, encode_into
+from moeyard.formats.encode import (
+    SCALE_RULES,
+    allocate_quantized,
+    empty_quantized,
+    encode_into,
+    find_global_scale,
+)
 from moeyard.formats.numbers import format_named
 from moeyard.formats.tensor import QuantizedTensor
 from moeyard.quant.rows import MOST_AXES, MOST_ROWS, PIECE, rows_of
@@ -42,6 +48,8 @@ def quantize(
     check_limit("x", x.shape[-1], "columns", _MOST_COLUMNS)
     backend = plan.choose_backend("quantize", backend, lambda name: _why_unsupported(name, x))
     out = allocate_quantized(x.shape, format, plan.empty)
+    if target.has_global_scale:
+        plan.compute(find_global_scale, out, x)
     if backend == "torch" or x.numel() == 0:
         plan.compute(encode_into, out, x, rule)
         return out

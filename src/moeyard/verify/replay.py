@@ -103,9 +103,10 @@ def _rebuilt(value: Any, spans: dict[str, torch.Tensor]) -> Any:
         case {"type": "dtype"}:
             return _dtype(value["name"])
         case {"type": "QuantizedTensor"}:
-            return QuantizedTensor(
-                _rebuilt(value["data"], spans), _rebuilt(value["scales"], spans), value["format"]
+            data, scales, factor = (
+                _rebuilt(value.get(name), spans) for name in ("data", "scales", "global_scale")
             )
+            return QuantizedTensor(data, scales, value["format"], global_scale=factor)
         case {"type": "PackedWeight"}:
             return pack_weight(_rebuilt(value["unpacked"], spans))
         case {"type": "MLAPlan"}:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from moeyard.formats.encode import encode
-from moeyard.formats.numbers import MX_BLOCK, format_named
+from moeyard.formats.numbers import ALL_FORMATS, MX_BLOCK
 from moeyard.matmul.layouts import Storage, layout_for
+from moeyard.matmul.samples import in_format
 from moeyard.matmul.scale_range import ScaleRange
 from moeyard.matmul.weight import PackedWeight, pack_as, pack_weight
 from moeyard.runtime.plan import META, Plan
@@ -20,20 +20,24 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
 
 @functools.cache
 def packed(format: str, shape: tuple[int, ...], arch: str, scales: ScaleRange | None = None) -> PackedWeight:
-    """A weight of [N, K] or [E, N, K] in the layout of `arch`. Unless told, its scales are ordinary."""
+    """A weight of [N, K] or [E, N, K] in the layout of `arch`. Unless told, its scales are ordinary.
+
+    `format` is a record's key.
+    """
+    record = ALL_FORMATS[format]
     experts, n, k = (1, *shape)[-3:]
     # Each axis of a layout grows with N or with K, so a thin column and a single row give all its sizes.
     # Packing on the meta device would do too, but torch would take seconds to import its compiler for that.
     column, row = (
-        pack_as(encode(torch.zeros(size, device="cpu"), format), layout_for(arch))
-        for size in ((n, math.lcm(MX_BLOCK, format_named(format).column_step)), (1, k))
+        pack_as(in_format(torch.zeros(size, device="cpu"), format), layout_for(arch))
+        for size in ((n, math.lcm(MX_BLOCK, record.column_step)), (1, k))
     )
-    data, block_scales, row_tops = (
+    data, block_scales, row_tops, *factors = (
         empty(experts, *map(max, tall.shape[1:], wide.shape[1:]), dtype=tall.dtype)
         for tall, wide in zip(column.tensors, row.tensors, strict=True)
     )
     storage, scales = Storage(data, block_scales), scales or _ordinary_scales(format)
-    return PackedWeight(format, torch.Size(shape), row.layout, storage, row_tops, scales)
+    return PackedWeight(record, torch.Size(shape), row.layout, storage, row_tops, scales, *factors)
 
 
 def for_plan(plan: Plan, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -41,7 +45,7 @@ def for_plan(plan: Plan, arguments: dict[str, Any]) -> dict[str, Any]:
 
     def repacked(value: Any) -> Any:
         if isinstance(value, PackedWeight):
-            return packed(value.format, tuple(value.shape), plan.info.arch, value.scale_range)
+            return packed(value.record.key, tuple(value.shape), plan.info.arch, value.scale_range)
         if isinstance(value, tuple | list):
             return getattr(value, "_make", type(value))(map(repacked, value))
         return value
@@ -51,4 +55,4 @@ def for_plan(plan: Plan, arguments: dict[str, Any]) -> dict[str, Any]:
 
 def _ordinary_scales(format: str) -> ScaleRange:
     """Those of a trained weight: small values, in blocks of several sizes."""
-    return pack_weight(encode(torch.linspace(-0.1, 0.1, 256, device="cpu")[None], format)).scale_range
+    return pack_weight(in_format(torch.linspace(-0.1, 0.1, 256, device="cpu")[None], format)).scale_range

@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moeyard.matmul.layouts import PANEL_K, STRIP_ROWS, scales_in_panel
+from moeyard.matmul.layouts import PANEL_K, STRIP_ROWS, scale_bytes_in_panel
 from moeyard.matmul.space import Operands, Problem
 from moeyard.matmul.triton.arguments import Activations, Output, Tiling, Weights
 from moeyard.matmul.triton.kernel import add_splits_kernel, gemm_kernel
@@ -116,7 +116,7 @@ def _activations(operands: Operands) -> Activations:
 def _weights(problem: Problem, operands: Operands) -> Weights:
     data, scales = operands.w.storage
     if problem.layout == "hopper":
-        data, scales = data.view(torch.int32), data if scales_in_panel(problem.weights) else scales
+        data, scales = data.view(torch.int32), data if scale_bytes_in_panel(problem.weights) else scales
     return Weights(data, scales, operands.w.row_tops)
 
 

@@ -16,12 +16,12 @@
 namespace elements {
 
 // The codes of formats/elements.py.
-enum Element { kNoElement = -1, kBf16, kFp16, kFp32, kE2m1, kE4m3, kE5m2, kE8m0 };
+enum Element { kNoElement = -1, kBf16, kFp16, kFp32, kE2m1, kE4m3, kE5m2, kE8m0, kInt4 };
 
 template <Element kType>
 constexpr int kBitsOf = kType == kFp32                     ? 32
                         : kType == kBf16 || kType == kFp16 ? 16
-                        : kType == kE2m1                   ? 4
+                        : kType == kE2m1 || kType == kInt4 ? 4
                                                            : 8;
 template <Element kType>
 constexpr int kBytesOf = kBitsOf<kType> / 8;
