@@ -1,6 +1,5 @@
 """Dense and grouped GEMM beside Humming, DeepGEMM and cuBLAS."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,19 +7,20 @@ from typing import Any
 import torch
 
 from moeyard.bench import gemm_peers
-from moeyard.bench.gemm_shapes import Case, cases, users_case
+from moeyard.bench.gemm_shapes import CUBLAS, HUMMING, Case, cases, users_case
 from moeyard.bench.results import Measurement
 from moeyard.bench.sides import Side, compare, library_side
-from moeyard.bench.timing import Calls, cold_copies, floor_us
-from moeyard.formats.tensor import QuantizedTensor
+from moeyard.bench.timing import cold_copies, floor_us
+from moeyard.formats.numbers import FORMATS
 from moeyard.matmul.api import Activations, gemm, grouped_gemm, prepare, resolve_backend
-from moeyard.matmul.layouts import Storage
+from moeyard.matmul.native.route import route_for
 from moeyard.matmul.samples import error_limit, in_format, offsets_of, product_error, select
 from moeyard.matmul.weight import PackedWeight, pack_weight
 from moeyard.quant.api import quantize
 from moeyard.runtime import overlap, settings
 from moeyard.runtime.device import device_info
 from moeyard.runtime.plan import Plan
+from moeyard.runtime.trees import mapped
 
 _CHECKED_ROWS = 32
 
@@ -69,36 +69,29 @@ def measure_case(
         return Side(name, calls, error_of, error_limit(case.a_format, case.k, torch.bfloat16))
 
     peers = []
-    if set_up := _peer_set_up(case, a, w, offsets):
-        peers += library_side(str(case.peer), set_up, error_of)
+    for name in case.peers if device.type == "cuda" else ():
+        peers += _peer_side(name, case, a, w, offsets, error_of)
     if with_variants and backend == "native":
         peers.append(own_side("no overlap", backend, overlap.allowed(False)(op)))
         if "triton" not in settings.disabled_backends():
             peers.append(own_side("Triton", "triton"))
-    has_fp8_weights = problem.weights.element.bits < 8 or problem.weights.has_row_scale
-    floor = floor_us(
-        problem.moved_bytes,
-        problem.flops,
-        8 if problem.activations.has_row_scale and has_fp8_weights else 16,
-    )
+    floor = floor_us(problem.moved_bytes, problem.flops, route_for(problem).operand.bits)
     return compare(case.group, case.shape, own_side(backend, backend), peers, floor, device)
 
 
 @functools.lru_cache(maxsize=2)
 def cold_weights(
     experts: int, n: int, k: int, format: str, device: torch.device
-) -> tuple[QuantizedTensor, list[PackedWeight]]:
+) -> tuple[Activations, list[PackedWeight]]:
     """Random weights, and enough packed copies of them to defeat L2."""
-    w = quantize(
-        torch.randn((experts, n, k) if experts else (n, k), dtype=torch.bfloat16, device=device), format
-    )
+    values = torch.randn((experts, n, k) if experts else (n, k), dtype=torch.bfloat16, device=device)
+    w = quantize(values, format) if format in FORMATS else in_format(values, format)
     packed = pack_weight(w)
     others = cold_copies(packed.nbytes) - 1 if device.type == "cuda" else 0
-    storages = (Storage(packed.storage.data.clone(), packed.storage.scales.clone()) for _ in range(others))
-    return w, [packed, *(dataclasses.replace(packed, storage=storage) for storage in storages)]
+    return w, [packed, *(mapped(packed, torch.clone) for _ in range(others))]
 
 
-def sampled_error(counts: Sequence[int], a: Activations, w: QuantizedTensor, out: torch.Tensor) -> float:
+def sampled_error(counts: Sequence[int], a: Activations, w: Activations, out: torch.Tensor) -> float:
     """Over some rows of the first and the last expert that have any."""
     busy, errors = [expert for expert, count in enumerate(counts) if count], []
     for expert in {busy[0], busy[-1]}:
@@ -109,18 +102,16 @@ def sampled_error(counts: Sequence[int], a: Activations, w: QuantizedTensor, out
     return max(errors)
 
 
-def _peer_set_up(
-    case: Case, a: Activations, w: QuantizedTensor, offsets: torch.Tensor | None
-) -> Callable[[], Calls] | None:
-    def tokens() -> torch.Tensor:
-        return a.float() if isinstance(a, torch.Tensor) else a.dequantize()
-
-    if w.device.type != "cuda":
-        return None
-    if case.peer == "Humming" and gemm_peers.is_installed("humming"):
-        return lambda: gemm_peers.humming_calls(a, w, offsets)
-    if case.peer == "DeepGEMM" and gemm_peers.is_installed("deep_gemm"):
-        return lambda: gemm_peers.deep_gemm_calls(tokens(), w.dequantize())
-    if case.peer == "cuBLAS bf16":
-        return lambda: gemm_peers.cublas_calls(tokens(), w.dequantize())
-    return None
+def _peer_side(
+    name: str, case: Case, a: Any, w: Any, offsets: torch.Tensor | None, error_of: Callable[[Any], float]
+) -> list[Side]:
+    if name == CUBLAS:
+        return library_side(name, lambda: gemm_peers.cublas_calls(a, w), error_of)
+    if not gemm_peers.is_installed("humming" if name == HUMMING else "deep_gemm"):
+        return []
+    if name == HUMMING:
+        return library_side(name, lambda: gemm_peers.humming_calls(a, w, offsets), error_of)
+    if offsets is None:
+        return library_side(name, lambda: gemm_peers.deep_gemm_calls(a, w), error_of)
+    grouped = gemm_peers.DeepGemmGrouped(a, w, case.rows)
+    return library_side(name, grouped.calls, lambda out: error_of(grouped.used_rows(out)))

@@ -4,12 +4,29 @@ import copy
 import functools
 import importlib.util
 import json
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from moeyard.bench.timing import Calls, cold_copies
+from moeyard.bench.timing import Calls, cold_clones, cold_copies
+from moeyard.formats.encode import encode
 from moeyard.formats.tensor import QuantizedTensor
 from moeyard.matmul.api import Activations
+from moeyard.runtime.arithmetic import round_up
+
+# How Humming names our formats.
+_HUMMING_WEIGHTS: dict[str, dict[str, Any]] = {
+    "mxfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e8m0", "group_size": 32},
+    "nvfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e4m3", "group_size": 16, "scale_2_type": "tensor"},
+    "int4": {"dtype": "uint4", "scale_dtype": "bfloat16", "group_size": 32},
+    "fp8_block": {"dtype": "float8e4m3", "group_size": 128, "group_size_n": 128},
+}
+_HUMMING_INPUTS: dict[str, dict[str, Any]] = {
+    "fp8_row": {"dtype": "float8e4m3"},
+    "fp8_group": {"dtype": "float8e4m3", "group_size": 128},
+}
+_DEEP_GEMM_ROWS = 128  # each expert's rows are padded to a multiple of this
 
 
 def is_installed(package: str) -> bool:
@@ -17,23 +34,25 @@ def is_installed(package: str) -> bool:
 
 
 def humming_calls(a: Activations, w: QuantizedTensor, offsets: torch.Tensor | None = None) -> Calls:
-    """bf16 or fp8_row activations by MXFP4 weights; grouped if there are `offsets`."""
+    """Grouped if there are `offsets`."""
     from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
 
     layer = HummingLayer(
         shape_n=w.shape[-2],
         shape_k=w.shape[-1],
-        weight_config={"dtype": "float4e2m1", "scale_dtype": "float8e8m0", "group_size": 32},
-        input_config={"dtype": "float8e4m3"} if isinstance(a, QuantizedTensor) else None,
+        weight_config=dict(_HUMMING_WEIGHTS[w.format]),
+        input_config=dict(_HUMMING_INPUTS[a.format]) if isinstance(a, QuantizedTensor) else None,
         pad_n_to_multiple=256,
         pad_k_to_multiple=128,
         num_experts=None if offsets is None else w.shape[0],
         torch_dtype=torch.bfloat16,
     ).to(w.device)
-    layer.load_from_tensors(
-        {"weight": w.data.view(torch.int32), "weight_scale": w.scales.view(torch.float8_e8m0fnu)}
-    )
+    assert w.record.scale is not None
+    tensors = {"weight": w.data.view(torch.int32), "weight_scale": w.scales.view(w.record.scale.torch_dtype)}
+    if w.global_scale is not None:
+        tensors["weight_scale_2"] = w.global_scale.view_as(layer.weight_scale_2)
+    layer.load_from_tensors(tensors)
     layer.transform()
 
     kind = "dense" if offsets is None else "grouped_contiguous"
@@ -51,31 +70,69 @@ def humming_calls(a: Activations, w: QuantizedTensor, offsets: torch.Tensor | No
     return [functools.partial(layer, **arguments) for layer in layers]
 
 
-def deep_gemm_calls(a: torch.Tensor, w: torch.Tensor) -> Calls:
-    """fp8 with an fp32 scale for each 128 of a token and each 128 x 128 of the weight."""
+def deep_gemm_calls(a: QuantizedTensor, w: QuantizedTensor) -> Calls:
+    """Operands of other formats than fp8_group and fp8_block are rounded to those."""
     import deep_gemm
 
-    tokens, token_scales = _block_fp8(a, 1)
-    weights, weight_scales = _block_fp8(w, 128)
-    token_scales = deep_gemm.get_mn_major_tma_aligned_tensor(token_scales)  # or each call would do it
-    out = torch.empty(len(a), len(w), dtype=torch.bfloat16, device=a.device)
+    a, w = _as_format(a, "fp8_group"), _as_format(w, "fp8_block")
+    tokens = a.data, deep_gemm.get_mn_major_tma_aligned_tensor(a.scales)  # or each call would do it
+    out = torch.empty(a.shape[0], w.shape[0], dtype=torch.bfloat16, device=a.device)
 
-    def call(weights: torch.Tensor) -> torch.Tensor:
-        deep_gemm.fp8_gemm_nt((tokens, token_scales), (weights, weight_scales), out)
+    def call(weights: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        deep_gemm.fp8_gemm_nt(tokens, (weights, scales), out, compiled_dims="nk")
         return out
 
-    return [lambda own=weights.clone(): call(own) for _ in range(cold_copies(weights.nbytes))]  # type: ignore[misc]  # noqa: B008
+    return [functools.partial(call, each, w.scales.clone()) for each in cold_clones(w.data)]
 
 
-def cublas_calls(a: torch.Tensor, w: torch.Tensor) -> Calls:
+class DeepGemmGrouped:
+    """fp8_group by fp8_block, with rows padded as DeepGEMM needs: masked for a few, else contiguous."""
+
+    def __init__(self, a: QuantizedTensor, w: QuantizedTensor, counts: Sequence[int]) -> None:
+        self._a, self._w, self._counts = a, w, counts
+        self._is_masked = max(counts) < _DEEP_GEMM_ROWS
+        sizes = [round_up(max(count, self._is_masked), _DEEP_GEMM_ROWS) for count in counts]
+        owners = [e if row < counts[e] else -1 for e, size in enumerate(sizes) for row in range(size)]
+        self._owners = torch.tensor(owners, dtype=torch.int32, device=a.device)
+
+    def used_rows(self, out: torch.Tensor) -> torch.Tensor:
+        return out.flatten(0, -2)[self._owners >= 0]
+
+    def calls(self) -> Calls:
+        import deep_gemm
+
+        leading = (len(self._counts), _DEEP_GEMM_ROWS) if self._is_masked else (len(self._owners),)
+
+        def padded(rows: torch.Tensor) -> torch.Tensor:
+            result = rows.new_zeros(len(self._owners), rows.shape[1])
+            result[self._owners >= 0] = rows[: sum(self._counts)]
+            return result.view(*leading, -1)
+
+        data = padded(self._a.data.view(torch.uint8)).view(self._a.data.dtype)
+        tokens = data, deep_gemm.get_mn_major_tma_aligned_tensor(padded(self._a.scales))
+        out = torch.empty(*leading, self._w.shape[1], dtype=torch.bfloat16, device=data.device)
+        counts = torch.tensor(self._counts, dtype=torch.int32, device=data.device)
+        expected = max(sum(self._counts) // len(counts), 1)
+
+        def call(weights: torch.Tensor) -> torch.Tensor:
+            operands = tokens, (weights, self._w.scales), out
+            if self._is_masked:
+                deep_gemm.m_grouped_fp8_fp4_gemm_nt_masked(*operands, counts, expected, compiled_dims="nk")
+            else:
+                deep_gemm.m_grouped_fp8_fp4_gemm_nt_contiguous(*operands, self._owners, compiled_dims="nk")
+            return out
+
+        return [functools.partial(call, each) for each in cold_clones(self._w.data)]
+
+
+def cublas_calls(a: Activations, w: Activations) -> Calls:
     """Both operands in bf16."""
-    tokens, weights = a.bfloat16(), w.bfloat16()
-    out = tokens.new_empty(len(a), len(w))
-    copies = [weights.clone() for _ in range(cold_copies(weights.nbytes))]
-    return [lambda own=own: torch.mm(tokens, own.T, out=out) for own in copies]  # type: ignore[misc]
+    tokens, weights = (
+        x.bfloat16() if isinstance(x, torch.Tensor) else x.dequantize(torch.bfloat16) for x in (a, w)
+    )
+    out = tokens.new_empty(len(tokens), len(weights))
+    return [functools.partial(torch.mm, tokens, each.T, out=out) for each in cold_clones(weights)]
 
 
-def _block_fp8(values: torch.Tensor, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
-    blocks = values.unflatten(1, (-1, 128)).unflatten(0, (-1, rows))
-    scales = blocks.abs().amax((1, 3), keepdim=True).clamp(min=1e-30) / 448
-    return (blocks / scales).to(torch.float8_e4m3fn).view(values.shape), scales[:, 0, :, 0].contiguous()
+def _as_format(x: QuantizedTensor, format: str) -> QuantizedTensor:
+    return x if x.format == format else encode(x.dequantize(), format)

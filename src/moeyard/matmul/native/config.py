@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from moeyard.matmul.layouts import PANEL_K, STRIP_ROWS, panel_bytes
-from moeyard.matmul.native.route import route_for
+from moeyard.matmul.layouts import PANEL_K, STRIP_ROWS, panel_bytes, scale_bytes_in_panel, scales_beside_panel
+from moeyard.matmul.native.route import adds_by_panel, route_for, scales_each_panel
 from moeyard.matmul.space import Config, Problem
-from moeyard.runtime.arithmetic import ceil_div, next_power_of_two
+from moeyard.runtime.arithmetic import ceil_div, next_power_of_two, round_up
 
 _REGISTERS_PER_LANE = 512  # of each of an SM's four schedulers
 _FRAGMENT_BYTES = 512
+_SPARE_SCALE_SLOTS = 5  # beyond one for each stage
 _LOOP_REGISTERS = 16  # that the faster 16-bit loop takes from those of the other widths
 
 
@@ -24,6 +25,10 @@ class NativeConfig(Config):
     stages: int = 4
     blocks: int = 1  # that fit on an SM together
     epilogue: str = "direct"  # or "tma"
+    token_major: bool = False  # tokens lie along the tensor cores' M axis, and the warpgroups divide them
+
+    def __str__(self) -> str:
+        return super().__str__().removesuffix(",token_major=False")  # as pins and tables have it
 
     @property
     def backend(self) -> str:
@@ -62,8 +67,18 @@ def registers(problem: Problem, config: NativeConfig) -> Registers | None:
     """How the block's registers are divided, or None if its consumers would spill."""
     sums = config.strips * config.tokens // 2
     words = 2 * problem.weights.element.bits  # of a panel, in each lane
-    if route_for(problem).operand.bits == 8:
-        return _divided(problem, config, sums + config.tokens // (4 if config.tokens > 128 else 2) + 16 + 30)
+    route = route_for(problem)
+    if config.token_major:
+        return _divided(problem, config, sums + 64 + 36)
+    if adds_by_panel(problem):
+        partial_sums = config.tokens // (4 if config.tokens > 128 else 2)
+        fragments = 16 if route.operand.bits == 8 else 40
+        return _divided(
+            problem, config, sums + partial_sums + fragments + 16 + 24 * scales_each_panel(problem)
+        )
+    if route.weight_terms > 1 or problem.weights.element.bits == 16:
+        return _divided(problem, config, sums + 32 * route.weight_terms + 44)
+    words += 2 * (scale_bytes_in_panel(problem.weights) > 4)
     needed = sums + config.strips * (24 + words) + 28
     if width_step(problem, config) == config.tokens:
         return _divided(problem, config, needed)
@@ -81,7 +96,8 @@ def _divided(problem: Problem, config: NativeConfig, needed: int) -> Registers |
     # Registers move between whole warpgroups, within what the block was launched with.
     groups = config.consumers + 1
     pool = _REGISTERS_PER_LANE // (groups * config.blocks) // 8 * 8 * groups
-    for producer in (40, 32, 24) if config.tile_strips < 4 and not problem.gathered else (40,):
+    is_busy = config.tile_strips >= 4 or problem.gathered or scales_each_panel(problem)
+    for producer in (40,) if is_busy else (40, 32, 24):
         consumer = min(240, (pool - producer) // config.consumers // 8 * 8)
         if needed <= consumer:
             return Registers(4, consumer, producer)
@@ -92,7 +108,7 @@ def width_step(problem: Problem, config: NativeConfig) -> int:
     """A tile that is not full handles only as many tokens as it has, rounded up to this."""
     if problem.grouping == "dense" or config.tokens < 48 or config.slices > 1:
         return config.tokens
-    return 32 if config.tokens > 96 else 16
+    return 64 if config.token_major else 32 if config.tokens > 96 else 16
 
 
 def table_experts(problem: Problem) -> int:
@@ -106,7 +122,20 @@ def token_panels(problem: Problem) -> int:
 def stage_bytes(problem: Problem, config: NativeConfig) -> int:
     """One stage of one ring, with its two barriers."""
     tokens = config.tokens * PANEL_K * route_for(problem).operand.bits // 8
-    return tokens + config.tile_strips * (panel_bytes(problem.weights) + STRIP_ROWS) + 16
+    beside = config.tile_strips * (STRIP_ROWS + 4 * scales_beside_panel(problem.weights))
+    if problem.weights.has_fp32_block_scales:
+        beside = round_up(beside, 128)
+    return (
+        tokens
+        + config.tile_strips * panel_bytes(problem.weights)
+        + beside
+        + _scale_slot_bytes(problem, config)
+        + 16
+    )
+
+
+def _scale_slot_bytes(problem: Problem, config: NativeConfig) -> int:
+    return 4 * config.tokens + 32 if problem.activations.has_fp32_block_scales else 0
 
 
 def shared_bytes(problem: Problem, config: NativeConfig) -> int:
@@ -117,8 +146,10 @@ def shared_bytes(problem: Problem, config: NativeConfig) -> int:
     else:
         out_strips = config.tile_strips // (2 if problem.output == "gated" else 1)
         scratch = out_strips * config.tokens * 128 if config.epilogue == "tma" else 0
-    rings = config.k_groups * config.stages * stage_bytes(problem, config)
-    return rings + scratch + 8 + 12 * table_experts(problem)
+    ring = config.stages * stage_bytes(problem, config) + _SPARE_SCALE_SLOTS * _scale_slot_bytes(
+        problem, config
+    )
+    return config.k_groups * ring + scratch + 8 + 12 * table_experts(problem)
 
 
 def row_tiles(problem: Problem, config: NativeConfig) -> int:

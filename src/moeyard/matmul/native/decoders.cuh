@@ -25,12 +25,13 @@ DEVICE u32 byte_times_plus(u32 word, int byte, u32 factor, u32 addend) {
   return __dp4a(word, factor << 8 * byte, addend);
 }
 
-// Both halves of `pair` times the low half of `factor`.
-DEVICE u32 scale_pair(u32 pair, u32 factor) {
-  if constexpr (kOperand == kBf16) {
-    asm("{ .reg .b32 f; mov.b32 f, {%1, %1}; mul.rn.bf16x2 %0, %0, f; }" : "+r"(pair) : "h"(u16(factor)));
+// Both halves of `pair` times `factor`.
+template <Element kType = kOperand>
+DEVICE u32 scale_pair(u32 pair, u16 factor) {
+  if constexpr (kType == kBf16) {
+    asm("{ .reg .b32 f; mov.b32 f, {%1, %1}; mul.rn.bf16x2 %0, %0, f; }" : "+r"(pair) : "h"(factor));
   } else {
-    asm("{ .reg .b32 f; mov.b32 f, {%1, %1}; mul.rn.f16x2 %0, %0, f; }" : "+r"(pair) : "h"(u16(factor)));
+    asm("{ .reg .b32 f; mov.b32 f, {%1, %1}; mul.rn.f16x2 %0, %0, f; }" : "+r"(pair) : "h"(factor));
   }
   return pair;
 }
@@ -46,22 +47,25 @@ struct BlockScale {
 // ---- 8-bit elements
 
 template <Element kType>
+DEVICE u32 raw_bf16_pair(u32 word, int pair) {
+  const u32 sign_extended = permute(word, 0, pair ? 0xB3A2 : 0x9180);
+  return kType == kE4m3 ? sign_extended * 16 & 0x87F087F0 : sign_extended * 32 & 0x8FE08FE0;
+}
+
+template <Element kType>
 struct Decoder {
   static_assert(kType == kE4m3 || kType == kE5m2, "this element type has no decoder");
   static constexpr int kRawExponent = kType == kE4m3 ? 120 : 112;
   static constexpr int kHeadroom = kType == kE4m3 && kOperand == kFp16 ? 7 : 0, kTopSteps = 15 + kHeadroom;
   // These bytes have no room for a block's scale.
-  static_assert(kOperand != kE4m3 || (kType == kE4m3 && Weights::kHasRowScale));
+  static_assert(kOperand != kE4m3 || (kType == kE4m3 && Weights::kScale == kFp32));
   using Fp8Operands = E4m3;
   u32 bytes[2];
   BlockScale scale;
 
   DEVICE Decoder(const u32* words, BlockScale scale, u32) : bytes{words[0], words[2]}, scale(scale) {}
 
-  DEVICE u32 raw_bf16(int i) const {
-    const u32 sign_extended = permute(bytes[i / 2], 0, i % 2 ? 0xB3A2 : 0x9180);
-    return kType == kE4m3 ? sign_extended * 16 & 0x87F087F0 : sign_extended * 32 & 0x8FE08FE0;
-  }
+  DEVICE u32 raw_bf16(int i) const { return raw_bf16_pair<kType>(bytes[i / 2], i % 2); }
 
   DEVICE u32 fp16(int i) const {
     const u32 pair = fp8_to_fp16<kType>(bytes[i / 2], i % 2);

@@ -29,7 +29,7 @@ DEVICE void apply_scales(const Params& p, const Tile& tile, Place at, const Rows
     const i64 matrix = GATED ? 2 * tile.expert + i % 2 : tile.expert;
     const i64 channel = matrix * p.n + min(at.column(tile, i / 2) + (GATED ? 0 : i % 2), p.n - 1);
     factors[i / 2][i % 2] =
-        rows[i / 2][i % 2].factor() * (Weights::kHasRowScale ? p.channel_scales[channel] : 1.f);
+        rows[i / 2][i % 2].factor() * (kHasChannelScales ? p.weight_scales[channel] : 1.f);
     biases[i / 2][i % 2] = add_bias && p.bias ? load_bias(p, channel) : 0.f;
   }
 #pragma unroll
@@ -150,11 +150,8 @@ DEVICE void store_through_shared(const Params& p, const Tile& tile, Place at, in
     for (int token = 0; token < tokens; token += WIDTH_STEP) {
 #pragma unroll
       for (int own = 0; own < STRIPS; own += kStripsPerOutput) {
-        asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(
-                         &p.out_map),
-                     "r"(at.first_column(tile, own)), "r"(tile.first_token + token), "r"(tile.group),
-                     "r"(staging + own * kBoxBytes + token * 128)
-                     : "memory");
+        tensor_store(p.out_map, at.first_column(tile, own), tile.first_token + token, tile.group,
+                     staging + own * kBoxBytes + token * 128);
       }
     }
     bulk_commit();

@@ -3,8 +3,12 @@
 // The tensor cores compute the transpose. Weights are their register operand, decoded on the way from
 // shared memory, and tokens lie along the N axis, which steps by 8. One producer warp for each K group
 // keeps a ring of panels full; consumer warpgroups multiply them and store the tile.
-#include "multiply.cuh"
 #include "producer.cuh"
+#if TOKEN_MAJOR
+#include "token_major.cuh"
+#else
+#include "multiply.cuh"
+#endif
 
 // ---- Consumers
 
@@ -12,23 +16,9 @@ DEVICE void consume(const Params& p, Place at) {
   const Slice slice(p, at.k_group);
   const Reader reader(at);
   Ring ring(at.k_group);
-  for_each_tile(p, [&](const Tile& tile) {
-    Rows rows;
-    barrier_wait(ring.full(), ring.parity);  // the first panel brings the row tops
-#pragma unroll
-    for (int i = 0; i < STRIPS * 2; ++i) {
-      const u32 address = ring.strip(at.first_slot() + (GATED ? i % 2 : i / 2)) + kPanelBytes +
-                          at.row_in_strip(i / 2) + (GATED ? 0 : i % 2);
-      int top;
-      asm volatile("ld.shared.u8 %0, [%1];" : "=r"(top) : "r"(address) : "memory");
-      rows[i / 2][i % 2].set(top);
-    }
-    Sums sums = {};
-#pragma unroll
-    for (int own = 0; own < STRIPS; ++own) pin_registers(sums[own]);
-    multiply(ring, slice.end - slice.begin, tile.tokens, at, reader, rows, sums);
-    finish_tile(p, tile, at, slice.index, rows, sums);
-  });
+  Turns::open(at);
+  for_each_tile(p, [&](const Tile& tile) { consume_tile(p, tile, slice, at, reader, ring); });
+  Turns::close(at);
   if constexpr (STAGED_STORE) bulk_wait_read<0>();  // shared memory must outlive the stores that read it
 }
 
@@ -68,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) gemm(const
 
   if (producer >= 0) {
     if constexpr (CONSUMER_REGISTERS > 0) lower_registers<PRODUCER_REGISTERS>();
-    if (is_producer && (GATHERED || elect_one()))
+    if (is_producer && (kAllLanesProduce || elect_one()))
       produce(p, producer / kRingWarps, producer % kRingWarps, lane);
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) raise_registers<CONSUMER_REGISTERS>();

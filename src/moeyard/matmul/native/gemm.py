@@ -1,15 +1,16 @@
 """Launches the native GEMM."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from moeyard.formats.elements import DTYPE_CODES
-from moeyard.matmul.layouts import PANEL_K, STRIP_ROWS, panel_bytes
+from moeyard.formats.elements import DTYPE_CODES, FP32
+from moeyard.matmul.layouts import PANEL_K, STRIP_ROWS, panel_bytes, scale_bytes_in_panel, scales_beside_panel
 from moeyard.matmul.native import config as shape
 from moeyard.matmul.native.config import NativeConfig
-from moeyard.matmul.native.route import route_for
+from moeyard.matmul.native.route import folds_scales, route_for
 from moeyard.matmul.native.widen import widen
 from moeyard.matmul.space import Operands, Problem
 from moeyard.runtime.arithmetic import ceil_div
@@ -18,38 +19,41 @@ from moeyard.runtime.cpp.params import EVICT_FIRST, EVICT_NORMAL, TensorMap
 from moeyard.runtime.cpp.source import KernelSource
 from moeyard.runtime.plan import Geometry, Plan
 
+XP = {"XP_LOOP": 0, "XP_TURNS": 0, "XP_AHEAD": 0}
 _SOURCE = Path(__file__).with_name("gemm.cuh")
 # Asked of L2 while the previous kernel ends. More than this delays the first panels, which costs most
 # for tiles that are not bound by memory.
 _SHORT_TILE_PREFETCH_BYTES, _TALL_TILE_PREFETCH_BYTES = 10 << 20, 4 << 20
+_WARP_TOKENS = 16  # of a token-major product
 
 
 def launch(plan: Plan, problem: Problem, operands: Operands, config: NativeConfig) -> None:
     out, w, bias, row_index = operands.out, operands.w, operands.bias, operands.row_index
     tokens = widen(plan, problem, operands) if route_for(problem).widen else operands.a
-    token_scales = operands.a_scales if problem.activations.has_row_scale else None
+    token_scales = operands.a_scales if problem.activations.scale is FP32 else None
     # The copy engine writes whole 16-byte pieces.
     staged = config.epilogue == "tma" and has_aligned_rows(out) and out.shape[-1] % 8 == 0
     if operands.row_addresses is None:
         strides = out.stride()
-        paired = not (out.shape[-1] | strides[0] | strides[1] | out.data_ptr() // out.element_size()) & 1
+        alignment = math.gcd(out.shape[-1], *strides[:2], out.data_ptr() // out.element_size())  # in columns
     else:
-        strides, paired = operands.row_addresses.stride(), problem.n % 2 == 0
-    source = kernel_source(problem, config, staged=staged, paired=paired)
+        strides, alignment = operands.row_addresses.stride(), problem.n
+    source = kernel_source(problem, config, staged=staged, paired=alignment % 2 == 0)
     geometry = _geometry(plan, source, problem, config)
     step = shape.width_step(problem, config)
     tokens_in_copy = step if step < config.tokens else config.tokens // config.multicast
     token_box = (1, tokens_in_copy, 128 // tokens.element_size())
+    tokens_in_store = _WARP_TOKENS if config.token_major else step
     params = {
         "tokens_map": None if problem.gathered else TensorMap(tokens, token_box, swizzle=128),
-        "out_map": TensorMap(out, (1, step, STRIP_ROWS), swizzle=128) if staged else None,
+        "out_map": TensorMap(out, (1, tokens_in_store, STRIP_ROWS), swizzle=128) if staged else None,
         "tokens": tokens,
         "sources": operands.sources,
         "token_bytes": tokens.shape[-1] * tokens.element_size(),
         "token_stride_bytes": tokens.stride(1) * tokens.element_size(),
         "weights": w.storage.data,
         "row_tops": w.row_tops,
-        "channel_scales": w.storage.scales,
+        "weight_scales": w.storage.scales if w.global_scales is None else w.global_scales,
         "token_scales": token_scales,
         "bias": bias,
         "row_index": row_index,
@@ -62,6 +66,8 @@ def launch(plan: Plan, problem: Problem, operands: Operands, config: NativeConfi
         "up_offset": operands.gate.up_offset,
         "token_scale_group_stride": 0 if token_scales is None else token_scales.stride(0),
         "token_scale_row_stride": 0 if token_scales is None else token_scales.stride(1),
+        "token_scale_stride": 0 if token_scales is None else token_scales.stride(2),
+        "has_aligned_fours": alignment % 4 == 0,
         "bias_type": 0 if bias is None else DTYPE_CODES[bias.dtype],
         "index_is_int64": row_index is not None and row_index.dtype == torch.int64,
     }
@@ -78,6 +84,14 @@ def kernel_source(
         _SOURCE,
         "gemm",
         **problem.weights.constants("WEIGHT"),
+        SCALE_BYTES_IN_PANEL=scale_bytes_in_panel(problem.weights),
+        SCALES_BESIDE_PANEL=scales_beside_panel(problem.weights),
+        GLOBAL_SCALE=problem.weights.has_global_scale,
+        FOLDS_SCALES=folds_scales(problem.weights),
+        WEIGHT_TERMS=route.weight_terms,
+        TOKEN_GROUP_SCALES=problem.activations.has_fp32_block_scales,
+        TOKEN_MAJOR=config.token_major,
+        **XP,
         OPERAND_TYPE=route.operand.code,
         OUT_TYPE=DTYPE_CODES[problem.out_dtype],
         TOKEN_SCALES=problem.activations.has_row_scale,

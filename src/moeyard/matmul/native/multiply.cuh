@@ -1,26 +1,7 @@
 // The consumers' main loops: they take panels from the ring, decode them and multiply.
 #pragma once
 
-#include "epilogue.cuh"
-#include "wgmma.cuh"
-
-DEVICE void release_stage(u32 empty, int lane) {
-  if constexpr (MULTICAST == 1) {
-    if (lane == 0) barrier_arrive(empty);
-  } else {
-    if (lane < MULTICAST) barrier_arrive_in_block(empty, rank_in_cluster(split_rank(), lane));
-  }
-}
-
-DEVICE void wait_for_stage(const Ring& ring) {
-  barrier_wait(ring.full(), ring.parity);
-  if constexpr (GATHERED) fence_async_proxy();  // gathered tokens are ordinary writes
-}
-
-// The decode must be complete before the fence that precedes its wgmma.
-DEVICE void pin_fragment(u32 (&fragment)[4]) {
-  asm volatile("" : "+r"(fragment[0]), "+r"(fragment[1]), "+r"(fragment[2]), "+r"(fragment[3])::"memory");
-}
+#include "multiply_by_panel.cuh"
 
 // All widths share one set of registers, and so one epilogue.
 template <int kWidth>
@@ -30,7 +11,7 @@ DEVICE auto& first_sums(float (&sums)[TOKENS / 2]) {
 
 // ---- 16-bit operands. While the tensor cores work on a few blocks, the next one is decoded.
 
-using Fragments = u32[STRIPS][2][4];  // of one block
+using Fragments = BlockFragments[STRIPS];
 
 DEVICE void take_stage(const Ring& ring, const Reader& reader, Panel (&panels)[STRIPS]) {
   wait_for_stage(ring);
@@ -40,21 +21,16 @@ DEVICE void take_stage(const Ring& ring, const Reader& reader, Panel (&panels)[S
 
 DEVICE void decode_strips(const Panel (&panels)[STRIPS], int block, const Rows& rows, Fragments& fragments) {
 #pragma unroll
-  for (int own = 0; own < STRIPS; ++own) {
-    decode_block(panels[own], block, rows[own], fragments[own]);
-    pin_fragment(fragments[own][0]);
-    pin_fragment(fragments[own][1]);
-  }
+  for (int own = 0; own < STRIPS; ++own) decode_block(panels[own], block, rows[own], fragments[own]);
 }
 
 template <class Types, int kWidth>
 DEVICE void start_products(const Fragments& fragments, u64 tokens, int block, Sums& sums) {
   wgmma_fence();
 #pragma unroll
-  for (int j = 0; j < 2 * STRIPS; ++j) {
-    const int half = j / STRIPS, own = j % STRIPS;
-    const int offset = block / 2 * kBoxBytes + block % 2 * 64 + half * 32;
-    wgmma<Types>(first_sums<kWidth>(sums[own]), fragments[own][half], tokens + offset / 16);
+  for (int j = 0; j < kBlockFragments * STRIPS; ++j) {
+    const int i = j / STRIPS, own = j % STRIPS;
+    wgmma<Types>(first_sums<kWidth>(sums[own]), fragments[own][i], tokens + token_offset(block, i));
   }
   wgmma_commit();
 }
@@ -116,50 +92,38 @@ DEVICE void multiply_narrow_16bit(Ring& ring, int panels, Place at, const Reader
   }
 }
 
+// Each strip's products end before the next is loaded. For 16-bit weights, that load fills the very registers
+// that the products read. Weights in two terms have too many fragments for the loops above.
 template <class Types, int kWidth>
-DEVICE void multiply_16bit(Ring& ring, int panels, Place at, const Reader& reader, const Rows& rows,
-                           Sums& sums) {
-  if constexpr (kWidth == TOKENS && !SCARCE_REGISTERS) {
-    multiply_full_16bit<Types>(ring, panels, at, reader, rows, sums);
-  } else {
-    multiply_narrow_16bit<Types, kWidth>(ring, panels, at, reader, rows, sums);
-  }
-}
-
-// ---- 8-bit operands. Their tensor cores keep only about 14 bits of a sum, so each panel starts from zero
-// and is added in fp32. While one warpgroup adds, another multiplies.
-template <class Types, int kWidth>
-DEVICE void multiply_8bit(Ring& ring, int panels, Place at, const Reader& reader, const Rows& rows,
-                          Sums& sums) {
-  constexpr int kPieces = kWidth > 128 ? 2 : 1;  // there are registers for 128 tokens' partial sums
-  constexpr int kPieceSums = kWidth / 2 / kPieces;
-  float partial[kPieceSums];
-  u32 fragments[kPanelBlocks][4];
+DEVICE void multiply_strip_by_strip(Ring& ring, int panels, Place at, const Reader& reader, const Rows& rows,
+                                    Sums& sums) {
+  PanelFragments fragments;
   for (int i = 0; i < panels; ++i, ring.advance()) {
     wait_for_stage(ring);
 #pragma unroll
-    for (int j = 0; j < STRIPS * kPieces; ++j) {
-      const int own = j / kPieces, piece = j % kPieces;
-      const u64 tokens = matrix_descriptor(ring.tokens() + piece * (kWidth * 128 / kPieces));
+    for (int own = 0; own < STRIPS; ++own) {
       Panel panel;
-      if (piece == 0) panel.load(ring, own, reader);
-      pin_registers(partial);
-#pragma unroll
-      for (int block = 0; block < kPanelBlocks; ++block) {
-        if (piece == 0) {
-          decode_block(panel, block, rows[own], fragments[block]);
-          pin_fragment(fragments[block]);
-        }
-        if (piece == 0 || block == 0) wgmma_fence();
-        wgmma<Types>(partial, fragments[block], tokens + block * 32 / 16, block > 0);
-      }
-      wgmma_commit();
+      panel.load(ring, own, reader);
+      start_panel<Types, false>(panel, rows[own], true, fragments, ring.tokens(), at,
+                                first_sums<kWidth>(sums[own]));
       wgmma_wait<0>();
-      pin_registers(partial);
-      if (j == STRIPS * kPieces - 1) release_stage(ring.empty(), at.lane);
-#pragma unroll
-      for (int s = 0; s < kPieceSums; ++s) sums[own][piece * kPieceSums + s] += partial[s];
+      pin_registers(first_sums<kWidth>(sums[own]));
     }
+    release_stage(ring.empty(), at.lane);
+  }
+}
+
+template <class Types, int kWidth>
+DEVICE void multiply_16bit(Ring& ring, int panels, Place at, const Reader& reader, const Rows& rows,
+                           Sums& sums) {
+  if constexpr (kScalesEachPanel) {
+    multiply_by_panel<Types, kWidth>(ring, panels, at, reader, rows, sums);
+  } else if constexpr (kBitsOf<kWeight> == 16 || WEIGHT_TERMS > 1) {
+    multiply_strip_by_strip<Types, kWidth>(ring, panels, at, reader, rows, sums);
+  } else if constexpr (kWidth == TOKENS && !SCARCE_REGISTERS) {
+    multiply_full_16bit<Types>(ring, panels, at, reader, rows, sums);
+  } else {
+    multiply_narrow_16bit<Types, kWidth>(ring, panels, at, reader, rows, sums);
   }
 }
 
@@ -177,6 +141,25 @@ DEVICE void multiply(Ring& ring, int panels, int tokens, Place at, const Reader&
   } else if constexpr (kOperand == kFp16) {
     multiply_16bit<Fp16, kWidth>(ring, panels, at, reader, rows, sums);
   } else {
-    multiply_8bit<WeightDecoder::Fp8Operands, kWidth>(ring, panels, at, reader, rows, sums);
+    multiply_by_panel<Fp8Operands, kWidth>(ring, panels, at, reader, rows, sums);
   }
+}
+
+DEVICE void consume_tile(const Params& p, const Tile& tile, const Slice& slice, Place at,
+                         const Reader& reader, Ring& ring) {
+  Rows rows;
+  barrier_wait(ring.full(), ring.parity);  // the first panel brings the row tops
+#pragma unroll
+  for (int i = 0; i < STRIPS * 2; ++i) {
+    const u32 address = ring.row_tops(at.first_slot() + (GATED ? i % 2 : i / 2)) + at.row_in_strip(i / 2) +
+                        (GATED ? 0 : i % 2);
+    int top;
+    asm volatile("ld.shared.u8 %0, [%1];" : "=r"(top) : "r"(address) : "memory");
+    rows[i / 2][i % 2].set(top);
+  }
+  Sums sums = {};
+#pragma unroll
+  for (int own = 0; own < STRIPS; ++own) pin_registers(sums[own]);
+  multiply(ring, slice.end - slice.begin, tile.tokens, at, reader, rows, sums);
+  finish_tile(p, tile, at, slice.index, rows, sums);
 }

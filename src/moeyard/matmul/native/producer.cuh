@@ -13,6 +13,15 @@ DEVICE void prefetch_weights(const Params& p, const Slice& slice, int lane) {
         weight_strip(p, tile, i % kTileStrips) * p.weight_panels + slice.begin + i / kTileStrips;
     bulk_prefetch_l2(p.weights + panel * kPanelBytes, kPanelBytes);
   }
+  // The first panel waits for these few bytes too.
+  if (lane < kTileStrips) {
+    const i64 strip = weight_strip(p, tile, lane);
+    bulk_prefetch_l2(p.row_tops + strip * kStripRows, kStripRows);
+    if constexpr (kScalesBeside) {
+      const float* scales = p.weight_scales + (strip * p.weight_panels + slice.begin) * SCALES_BESIDE_PANEL;
+      bulk_prefetch_l2(scales, (slice.end - slice.begin) * kBesideBytes);
+    }
+  }
 }
 
 DEVICE void load_tokens(const Params& p, const Tile& tile, int panel, const Ring& ring) {
@@ -69,37 +78,72 @@ struct Gather {
   }
 };
 
+// Copies the tokens' scales for this panel and the next few. Four lanes share a token.
+DEVICE void load_token_scales(const Params& p, const Tile& tile, int panel, int end, const Gather& gather,
+                              const Ring& ring, int warp, int lane) {
+  static_assert(kScaleBatch == 4);
+  const int ahead = lane % 4, first_token = lane / 16 * Gather::kRowsInTurn + 4 * warp + lane / 4 % 4;
+  const int tokens = panel + ahead < end ? tile.tokens - first_token : 0;
+  const float* scales =
+      p.token_scales + tile.group * p.token_scale_group_stride + (panel + ahead) * p.token_scale_stride;
+  const u32 destination = ring.token_scales(ahead) + 4 * first_token;
+  constexpr int kStep = 2 * Gather::kRowsInTurn;
+  if constexpr (GATHERED) {
+#pragma unroll
+    for (int turn = 0; turn < ceil_div(TOKENS, kStep); ++turn) {
+      const u32 source = __shfl_sync(~0u, gather.sources[turn / 4], turn % 4 * 8 + lane / 4);
+      if (turn * kStep < tokens)
+        copy_4_bytes(destination + 4 * turn * kStep, scales + source * p.token_scale_row_stride);
+    }
+  } else {
+    scales += (tile.first_token + first_token) * p.token_scale_row_stride;
+#pragma unroll 4
+    for (int token = 0; token < tokens; token += kStep, scales += kStep * p.token_scale_row_stride)
+      copy_4_bytes(destination + 4 * token, scales);
+  }
+}
+
 DEVICE void load_weights(const Params& p, const Tile& tile, int panel, bool with_tops, const Ring& ring) {
   const int weight_panel = panel < p.weight_panels ? panel : panel - p.weight_panels;
   barrier_expect(ring.full(), (GATHERED ? 0 : kBoxes * 128 * tile.width()) +
-                                  kTileStrips * (with_tops ? kStripSlotBytes : kPanelBytes));
+                                  kTileStrips * (kPanelBytes + kBesideBytes + with_tops * kStripRows));
 #pragma unroll
   for (int strip = 0; strip < kTileStrips; ++strip) {
     const i64 index = weight_strip(p, tile, strip);
     const u8* source = p.weights + (index * p.weight_panels + weight_panel) * kPanelBytes;
     bulk_load(ring.strip(strip), source, kPanelBytes, ring.full(), p.weight_policy);
-    if (with_tops)
-      bulk_load(ring.strip(strip) + kPanelBytes, p.row_tops + index * kStripRows, kStripRows, ring.full());
+    if constexpr (kScalesBeside) {
+      const float* scales = p.weight_scales + (index * p.weight_panels + weight_panel) * SCALES_BESIDE_PANEL;
+      bulk_load(ring.strip_scales(strip), scales, kBesideBytes, ring.full());
+    }
+    if (with_tops) bulk_load(ring.row_tops(strip), p.row_tops + index * kStripRows, kStripRows, ring.full());
   }
 }
 
-// Called by one lane, or with GATHERED by all of the ring's warps.
+constexpr bool kAllLanesProduce = GATHERED || TOKEN_GROUP_SCALES;
+
+// Called by one lane, or with kAllLanesProduce by all of the ring's warps.
 DEVICE void produce(const Params& p, int k_group, int warp, int lane) {
   const Slice slice(p, k_group);
   Ring ring(k_group);
   for_each_tile(p, [&](const Tile& tile) {
     const Gather gather(p, tile, warp, lane);
     for (int panel = slice.begin; panel < slice.end; ++panel, ring.advance()) {
+      const bool has_scales = TOKEN_GROUP_SCALES && (panel - slice.begin) % kScaleBatch == 0;
+      if (has_scales) load_token_scales(p, tile, panel, slice.end, gather, ring, warp, lane);
       barrier_wait(ring.empty(), ring.parity ^ 1);  // the stage's last readers, in all blocks, are done
-      if (!GATHERED || (warp == 0 && elect_one())) load_weights(p, tile, panel, panel == slice.begin, ring);
-      if constexpr (GATHERED) {
-        gather.load_tokens(p, tile, panel, ring);
-      } else {
-        load_tokens(p, tile, panel, ring);
+      if (has_scales && !GATHERED) {                // a gathering lane arrives after its copies in any case
+        asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(ring.full()) : "memory");
+        __syncwarp();  // the barrier counts every lane's copies before the arrival that could end its phase
       }
+      if (!kAllLanesProduce || (warp == 0 && elect_one())) {
+        load_weights(p, tile, panel, panel == slice.begin, ring);
+        if constexpr (!GATHERED) load_tokens(p, tile, panel, ring);
+      }
+      if constexpr (GATHERED) gather.load_tokens(p, tile, panel, ring);
     }
   });
-  if constexpr (GATHERED)
+  if constexpr (kAllLanesProduce)
     asm volatile("cp.async.wait_all;" ::: "memory");  // a thread must outlive its copies
   if constexpr (MULTICAST > 1) {
     // Other blocks still signal our barriers, which must outlive that.

@@ -17,7 +17,7 @@ struct Params {
   const int* sources;  // [m]; with GATHERED, the row of `tokens` that each row of the product takes
   const u8* weights;
   const u8* row_tops;
-  const float* channel_scales;
+  const float* weight_scales;  // one for each row, or those beside the panels
   const float* token_scales;
   const void* bias;
   const void* row_index;
@@ -28,6 +28,7 @@ struct Params {
   i64 token_stride_bytes;
   i64 token_scale_group_stride;
   i64 token_scale_row_stride;
+  i64 token_scale_stride;
   u64 weight_policy;
   float gate_alpha;
   float gate_limit;
@@ -43,19 +44,25 @@ struct Params {
   int bias_type;
   bool by_counts;
   bool index_is_int64;
+  bool has_aligned_fours;  // whether any four columns that start at a multiple of 4 can be one store
 };
 
 using Weights = Format<WEIGHT_ELEMENT, WEIGHT_SCALE, WEIGHT_BLOCK>;
 constexpr Element kWeight = Weights::kElement;
 constexpr Element kOperand = Element(OPERAND_TYPE);  // of the tokens, as the tensor cores see them
 constexpr Element kOut = Element(OUT_TYPE);
+constexpr bool kHasChannelScales = Weights::kHasRowScale || GLOBAL_SCALE;
 constexpr bool kGrouped = MAX_EXPERTS > 0;
 
 constexpr int kStripRows = 64;
 constexpr int kPanelK = 128;
 constexpr int kPanelBlocks = 4;  // MX blocks of 32
 constexpr int kElementBytes = kStripRows * kPanelK * kBitsOf<kWeight> / 8;
-constexpr int kPanelBytes = kElementBytes + (Weights::kHasBlockScales ? kStripRows * kPanelBlocks : 0);
+constexpr int kPanelBytes = kElementBytes + kStripRows * SCALE_BYTES_IN_PANEL;
+// Weights with fp32 block scales have those beside their panels, and lie as the fp8 tensor cores read them.
+constexpr bool kScalesBeside = SCALES_BESIDE_PANEL > 0;
+constexpr int kBesideBytes = 4 * SCALES_BESIDE_PANEL;
+constexpr bool kScalesEachPanel = kScalesBeside || TOKEN_GROUP_SCALES;
 constexpr int kTileStrips = ROW_GROUPS * STRIPS;
 // With GATED, strips come in pairs: the gate and the up rows of the same 64 output columns.
 constexpr int kStripsPerOutput = GATED ? 2 : 1;
@@ -83,8 +90,17 @@ constexpr int kStripFragments = ROW_GROUPS * 4 * kWarpFragments;  // of one stri
 
 constexpr int kStages = K_GROUPS * STAGES;
 constexpr int kTokenStageBytes = kBoxes * kBoxBytes;
-constexpr int kStripSlotBytes = kPanelBytes + kStripRows;  // a tile's first panel brings the row tops
-constexpr int kWeightStageBytes = kTileStrips * kStripSlotBytes;
+// A tile's first panel also brings the row tops. Each strip's follow it, unless the tensor cores may read
+// the strips as one matrix. Then the stage has all the strips, all their scales, and all their tops.
+constexpr int kStripSlotBytes = kPanelBytes + (kScalesBeside ? 0 : kStripRows);
+constexpr int kWeightStageBytes =
+    kTileStrips * kStripSlotBytes +
+    (kScalesBeside ? (kTileStrips * (kBesideBytes + kStripRows) + 127) / 128 * 128 : 0);
+// The tokens' group scales come for several panels at once, since those share a sector. So they have a longer
+// ring of their own: the producer writes a batch one stage early, and consumers read a slot one stage late.
+constexpr int kScaleBatch = 4;
+constexpr int kScaleSlots = TOKEN_GROUP_SCALES ? STAGES + kScaleBatch + 1 : 0;
+constexpr int kScaleSlotBytes = 4 * TOKENS + 32;  // the padding spreads a batch over the banks
 constexpr int kScratchBytes = kSlices > 1
                                   ? (kStripFragments + SPLIT - 1) / SPLIT * STRIPS * kSlices * kFragmentBytes
                               : STAGING_AREA ? kTileStrips / kStripsPerOutput * kBoxBytes
@@ -93,7 +109,8 @@ constexpr int kScratchBytes = kSlices > 1
 constexpr int kTokensAt = 0;
 constexpr int kScratchAt = kTokensAt + kStages * kTokenStageBytes;
 constexpr int kWeightsAt = kScratchAt + kScratchBytes;
-constexpr int kFullAt = kWeightsAt + kStages * kWeightStageBytes;
+constexpr int kTokenScalesAt = kWeightsAt + kStages * kWeightStageBytes;
+constexpr int kFullAt = kTokenScalesAt + K_GROUPS * kScaleSlots * kScaleSlotBytes;
 constexpr int kEmptyAt = kFullAt + 8 * kStages;
 constexpr int kPartialsReadyAt = kEmptyAt + 8 * kStages;
 constexpr int kExpertsAt = kPartialsReadyAt + 8;
@@ -103,21 +120,40 @@ extern __shared__ __align__(1024) u8 shared[];
 
 DEVICE u32 shared_at(int offset) { return shared_address(shared) + offset; }
 
+DEVICE float load_shared_float(u32 address) {
+  float value;
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address) : "memory");
+  return value;
+}
+
 // Where a role stands in its K group's ring. Producer and consumers walk it in step.
 struct Ring {
   int first;
   int stage;
   u32 parity = 0;
+  int first_scale_slot;
+  int scale_slot = 0;
 
-  DEVICE explicit Ring(int k_group) : first(k_group * STAGES), stage(first) {}
+  DEVICE explicit Ring(int k_group)
+      : first(k_group * STAGES), stage(first), first_scale_slot(k_group * kScaleSlots) {}
   DEVICE u32 full() const { return shared_at(kFullAt + 8 * stage); }
   DEVICE u32 empty() const { return shared_at(kEmptyAt + 8 * stage); }
   DEVICE u32 tokens() const { return shared_at(kTokensAt + stage * kTokenStageBytes); }
   DEVICE u32 strip(int index) const {
     return shared_at(kWeightsAt + stage * kWeightStageBytes + index * kStripSlotBytes);
   }
+  DEVICE u32 strip_scales(int index) const { return strip(kTileStrips) + index * kBesideBytes; }
+  DEVICE u32 row_tops(int index) const {
+    return kScalesBeside ? strip_scales(kTileStrips) + index * kStripRows : strip(index) + kPanelBytes;
+  }
+  DEVICE u32 token_scales(int panels_ahead = 0) const {
+    const int slot = scale_slot + panels_ahead;
+    const int wrapped = panels_ahead > 0 && slot >= kScaleSlots ? slot - kScaleSlots : slot;
+    return shared_at(kTokenScalesAt + (first_scale_slot + wrapped) * kScaleSlotBytes);
+  }
 
   DEVICE void advance() {
+    if (TOKEN_GROUP_SCALES && ++scale_slot == kScaleSlots) scale_slot = 0;
     if (++stage == first + STAGES) {
       stage = first;
       parity ^= 1;

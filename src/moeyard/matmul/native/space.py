@@ -12,7 +12,7 @@ from moeyard.matmul.layouts import HOPPER, panel_bytes
 from moeyard.matmul.native import config as shape
 from moeyard.matmul.native.config import NativeConfig
 from moeyard.matmul.native.cost import estimates_us
-from moeyard.matmul.native.route import Route, route_for
+from moeyard.matmul.native.route import Route, adds_by_panel, route_for
 from moeyard.matmul.scale_range import ScaleRange
 from moeyard.matmul.space import Problem
 from moeyard.runtime.arithmetic import ceil_div
@@ -80,10 +80,13 @@ def _by_height(problem: Problem, info: DeviceInfo) -> list[tuple[list[NativeConf
 def fitting(problem: Problem, info: DeviceInfo) -> list[NativeConfig]:
     """All that fit an SM, whatever the sizes. `problem` is a `representative`."""
     found = []
-    for tokens, warpgroups, cluster, blocks, epilogue in itertools.product(
-        _TOKENS, _WARPGROUPS, _CLUSTERS, (1, 2), ("direct", "tma")
+    majors = (
+        (False, True) if problem.weights.block_rows > 1 and route_for(problem).operand.bits == 8 else (False,)
+    )
+    for tokens, warpgroups, cluster, blocks, epilogue, token_major in itertools.product(
+        _TOKENS, _WARPGROUPS, _CLUSTERS, (1, 2), ("direct", "tma"), majors
     ):
-        config = NativeConfig(tokens, *warpgroups, *cluster, 0, blocks, epilogue)
+        config = NativeConfig(tokens, *warpgroups, *cluster, 0, blocks, epilogue, token_major)
         if _is_sensible(problem, config) and shape.registers(problem, config):
             room = (info.shared_memory + _RESERVED_SHARED_BYTES) // blocks - _RESERVED_SHARED_BYTES
             room -= shape.shared_bytes(problem, config)
@@ -103,11 +106,13 @@ def _useful_stages(problem: Problem, config: NativeConfig) -> int:
     panels = config.k_groups * config.tile_strips
     stages = ceil_div(_WEIGHT_BYTES_IN_FLIGHT, panels * panel_bytes(problem.weights))
     # The 16-bit loop releases a stage only once it has begun the next.
-    held = config.k_groups == 1 and route_for(problem).operand.bits == 16
+    held = config.k_groups == 1 and not adds_by_panel(problem)
     return max(stages + held + (config.tokens > 32), _LEAST_STAGES)
 
 
 def _is_sensible(problem: Problem, config: NativeConfig) -> bool:
+    if config.token_major and (config.tokens % 128 or config.row_groups != 2 or config.slices > 1):
+        return False
     if config.blocks > 1 and config.tokens <= 16:
         return False
     if problem.output == "gated" and config.tile_strips % 2:

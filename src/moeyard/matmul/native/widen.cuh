@@ -8,8 +8,8 @@
 using namespace elements;
 
 using Input = Format<INPUT_ELEMENT, INPUT_SCALE, INPUT_BLOCK>;
-static_assert(!Input::kHasBlockScales || (Input::kScale == kE8m0 && Input::kBlock == 32),
-              "no decode for these scales");
+constexpr bool kAppliesScales = Input::kScale == kE8m0;  // fp32 ones are left to the GEMM
+static_assert(!kAppliesScales || Input::kBlock == 32, "no decode for these scales");
 constexpr Element kInput = Input::kElement;
 constexpr int kInputBytes = kBitsOf<kInput>;  // of a thread's 8 elements
 constexpr int kRowsInFlight = 4;
@@ -77,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) widen(const __grid_constan
     for (int i = 0; i < kRowsInFlight; ++i) {
       const bool exists = first + i < rows && chunk < p.chunks;
       if (exists) chunks[i] = *reinterpret_cast<const Chunk*>(data + (first + i) * p.data_row_stride);
-      scale_bytes[i] = Input::kHasBlockScales && exists ? scales[(first + i) * p.scale_row_stride] : 127;
+      scale_bytes[i] = kAppliesScales && exists ? scales[(first + i) * p.scale_row_stride] : 127;
     }
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i) {

@@ -29,7 +29,7 @@ def kernel_source(a_format: str) -> KernelSource:
 
 
 def widen(plan: Plan, problem: Problem, operands: Operands) -> torch.Tensor:
-    """The rows in use, as bf16. Block scales are applied; row scales are left to the GEMM."""
+    """The rows in use, as bf16. E8M0 scales are applied; fp32 ones are left to the GEMM."""
     data, scales, used_rows = operands.a, operands.a_scales, operands.row_index
     if used_rows is not None and problem.grouping == "offsets":
         used_rows = used_rows[-1:]

@@ -111,6 +111,10 @@ DEVICE void copy_16_bytes(u32 destination, const u8* source, bool present, u64 p
                : "memory");
 }
 
+DEVICE void copy_4_bytes(u32 destination, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(destination), "l"(source) : "memory");
+}
+
 // ---- Bulk copies. Addresses and sizes are multiples of 16 bytes; coordinates come innermost first.
 
 // L2 policies, as `createpolicy` would encode them.
@@ -155,6 +159,12 @@ DEVICE void tensor_load(u32 destination, const TensorMap& map, int x, int y, int
       " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(destination),
       "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "l"(policy)
       : "memory");
+}
+
+DEVICE void tensor_store(const TensorMap& map, int x, int y, int z, u32 source) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+               "r"(x), "r"(y), "r"(z), "r"(source)
+               : "memory");
 }
 
 // Fills the same address, and signals the same barrier, in each block whose bit is set in `blocks`.
