@@ -6,9 +6,11 @@ from moeyard.moe.native import activation, routing, sorting, summing
 from moeyard.runtime.cpp.compiler import compile_with_log
 
 SOURCES = [
-    routing.source(256, 8, 4, True),
-    routing.source(160, 8, 3, False),
-    routing.source(5, 1, 1, False),
+    routing.source(256, 8, 4, "sigmoid"),
+    routing.source(160, 8, 3, "softmax"),
+    routing.source(5, 1, 1, "softmax"),
+    routing.source(384, 1, 1, "sqrtsoftplus"),
+    routing.source(384, 1, 1, "sqrtsoftplus", given=True),
     sorting.source(2, False, 0),
     sorting.source(2, True, 1),
     sorting.source(8, False, 0),

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import moeyard as my
-from moeyard.moe.samples import DEEPSEEK_V3_ROUTING, ROUTE_LIMIT, by_expert, exact_route
+from moeyard.moe.samples import DEEPSEEK_V3_ROUTING, DEEPSEEK_V4_ROUTING, ROUTE_LIMIT, by_expert, exact_route
 from moeyard.runtime.accuracy import worst_row_error
 
 
@@ -16,6 +16,8 @@ from moeyard.runtime.accuracy import worst_row_error
         (256, 8, True, DEEPSEEK_V3_ROUTING),
         (160, 6, False, {"groups": 8, "top_groups": 3, "normalize": False, "scale": 16.0}),
         (384, 8, True, {"scoring": "sigmoid"}),
+        (384, 6, True, DEEPSEEK_V4_ROUTING),
+        (60, 4, True, {"scoring": "sqrtsoftplus", "groups": 6, "top_groups": 2}),
         (1024, 32, True, {"scoring": "sigmoid", "groups": 32, "top_groups": 5}),
     ],
 )
@@ -46,7 +48,7 @@ def test_best_comes_first_and_ties_go_to_the_lower_id(device, backend):
     assert my.route(logits, 5, backend=backend)[0].tolist() == [[66, 2, 40, 0, 1]]
 
 
-@pytest.mark.parametrize("options", [{}, DEEPSEEK_V3_ROUTING])
+@pytest.mark.parametrize("options", [{}, DEEPSEEK_V3_ROUTING, DEEPSEEK_V4_ROUTING])
 def test_bad_logits_stay_in_their_row_and_give_valid_ids(device, backend, options):
     logits = torch.randn(4, 256, device=device)
     logits[0, 77], logits[1], logits[2, 3:] = torch.nan, -torch.inf, -torch.inf
@@ -55,6 +57,43 @@ def test_bad_logits_stay_in_their_row_and_give_valid_ids(device, backend, option
     assert weights[0].isnan().all()
     expected = exact_route(logits[2:], 8, **options)
     assert worst_row_error(by_expert(ids, weights, 256)[2:], expected) < ROUTE_LIMIT
+
+
+@pytest.mark.parametrize("hashed", [False, True])
+def test_deepseek_v4_as_in_transformers(device, backend, hashed):
+    v4 = pytest.importorskip("transformers.models.deepseek_v4.modeling_deepseek_v4")
+    config = v4.DeepseekV4Config(hidden_size=16, vocab_size=50)
+    router = (v4.DeepseekV4HashRouter if hashed else v4.DeepseekV4TopKRouter)(config).to(device)
+    router.requires_grad_(False).weight.normal_()
+    x, tokens = torch.randn(7, 16, device=device), torch.randint(50, (7,), device=device)
+    if hashed:
+        options = {"ids": router.tid2eid.random_(router.num_experts)[tokens]}
+    else:
+        options = {"bias": router.e_score_correction_bias.normal_()}
+    logits, their_weights, their_ids = router(x, tokens) if hashed else router(x)
+    options |= {"scoring": config.scoring_func, "scale": config.routed_scaling_factor}
+    ours = by_expert(*my.route(logits, router.top_k, backend=backend, **options), router.num_experts)
+    assert worst_row_error(ours, by_expert(their_ids, their_weights, router.num_experts)) < ROUTE_LIMIT
+
+
+def test_sqrtsoftplus_of_large_and_small_logits(device, backend):
+    logits = torch.tensor([[-60.0, -18, -16, -9, -1e-3, 0, 19, 21, 200, 1e30]], device=device).T
+    options = {"scoring": "sqrtsoftplus", "normalize": False}
+    weights = my.route(logits, 1, backend=backend, **options)[1]
+    assert worst_row_error(weights, exact_route(logits, 1, **options)) < ROUTE_LIMIT
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sqrtsoftplus"])
+def test_given_ids_keep_their_order_and_bad_ones_are_skipped(device, backend, scoring):
+    logits = torch.randn(4, 70, device=device)
+    logits[3, 5] = torch.nan
+    given = [[69, 0, 69], [70, 33, -5], [2**32 + 1, 2**30, -(2**63)], [5, -1, 6]]
+    given = torch.tensor(given, device=device).T.contiguous().T
+    ids, weights = my.route(logits, 3, scoring=scoring, ids=given, backend=backend)
+    assert ids.tolist() == [[69, 0, 69], [-1, 33, -1], [-1, -1, -1], [5, -1, 6]]
+    assert not weights[ids < 0].any() and weights[3, 0].isnan()
+    expected = exact_route(logits[:2], 3, scoring=scoring, ids=given)
+    assert worst_row_error(by_expert(ids, weights, 70)[:2], expected) < ROUTE_LIMIT
 
 
 def test_no_tokens(device, backend):
@@ -73,6 +112,14 @@ def test_no_tokens(device, backend):
         ((1, 8), 2, {"scoring": "tanh"}, "scoring is 'tanh'"),
         ((1, 8), 2, {"scoring": "sigmoid", "groups": 8, "top_groups": 2}, "at least two"),
         ((1, 8), 2, {"bias": torch.zeros(7)}, "bias has shape"),
+        ((1, 8), 3, {"ids": torch.tensor([[0, 1]])}, "ids has shape"),
+        ((1, 8), 2, {"ids": torch.tensor([[0, 1]]), "bias": torch.zeros(8)}, "bias came with ids"),
+        (
+            (1, 8),
+            2,
+            {"ids": torch.tensor([[0, 1]]), "groups": 2, "top_groups": 1},
+            "top_groups came with ids",
+        ),
     ],
 )
 def test_refusals(shape, top_k, options, message):

@@ -10,7 +10,7 @@ from moeyard.formats.tensor import QuantizedTensor
 from moeyard.matmul.api import MAX_ROWS, Activations
 from moeyard.matmul.weight import MAX_EXPERTS, MAX_N
 from moeyard.moe import stages
-from moeyard.moe.spec import MAX_GROUPS, MAX_TOP_K, RoutingRule, activation_named
+from moeyard.moe.spec import MAX_GROUPS, MAX_TOP_K, SCORINGS, RoutingRule, activation_named
 from moeyard.runtime.checks import (
     FLOAT_DTYPES,
     HALF_DTYPES,
@@ -47,23 +47,27 @@ def route(
     top_groups: int | None = None,
     normalize: bool = True,
     scale: float = 1.0,
+    ids: torch.Tensor | None = None,
     backend: str | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each token's `top_k` experts (int32) and their weights (fp32), best first, ties to the lower id.
 
-    `logits` [tokens, experts] become scores by "softmax" or "sigmoid". `bias` [experts] is added for the
-    choice, and not to the weights. With `groups`, only the best `top_groups` runs of neighbouring experts
-    compete: a group counts its best score under softmax, and its best two under sigmoid. The chosen
-    scores are divided by their sum if `normalize`, and multiplied by `scale`.
+    `logits` [tokens, experts] become scores by "softmax", "sigmoid" or "sqrtsoftplus". `bias` [experts]
+    is added for the choice, and not to the weights. With `groups`, only the best `top_groups` runs of
+    neighbouring experts compete: a group counts its best score under softmax, and otherwise its best two.
+    The chosen scores are divided by their sum if `normalize`, and multiplied by `scale`.
 
-    A NaN score is chosen first, so that it shows in the weights. Ids are always valid and distinct.
+    A NaN score is chosen first, so that it shows in the weights. Chosen ids are always valid and distinct.
+
+    `ids` [tokens, top_k] takes the place of the choice, and keeps its order. A repeated id counts twice.
+    One that names no expert comes back as -1, with weight 0.
     """
     check_tensor("logits", logits, shape=("tokens", "experts"), dtypes=FLOAT_DTYPES)
     tokens, experts = logits.shape
     check_limit("logits", tokens, "tokens", MAX_ROWS)
     if not 1 <= experts <= MAX_EXPERTS:
         raise ValueError(f"logits has {experts} experts; expected 1 to {MAX_EXPERTS}")
-    check_choice("scoring", scoring, ("softmax", "sigmoid"))
+    check_choice("scoring", scoring, SCORINGS)
     if bias is not None:
         check_tensor("bias", bias, shape=(experts,), dtypes=FLOAT_DTYPES)
     check_int("groups", groups, least=1, most=MAX_GROUPS)
@@ -73,13 +77,16 @@ def route(
     check_int("top_groups", top_groups, least=1, most=groups)
     if top_groups == groups:
         groups = top_groups = 1
-    elif scoring == "sigmoid" and experts == groups:
-        raise ValueError(f"groups is {groups}; sigmoid scoring needs at least two experts in each")
+    elif scoring != "softmax" and experts == groups:
+        raise ValueError(f"groups is {groups}; {scoring} scoring needs at least two experts in each")
     check_int("top_k", top_k, least=1, most=min(MAX_TOP_K, experts // groups * top_groups))
-    rule = RoutingRule(
-        scoring == "sigmoid", groups, top_groups, bool(normalize), check_number("scale", scale)
-    )
-    return stages.pick_experts(plan, logits, top_k, bias, rule, stages.choose(plan, backend))
+    if ids is not None:
+        check_tensor("ids", ids, shape=(tokens, top_k), dtypes=INDEX_DTYPES)
+        if bias is not None or groups > 1:
+            unused = "top_groups" if bias is None else "bias"
+            raise ValueError(f"{unused} came with ids, which leave no choice for it to steer; expected one")
+    rule = RoutingRule(scoring, groups, top_groups, bool(normalize), check_number("scale", scale))
+    return stages.pick_experts(plan, logits, top_k, bias, ids, rule, stages.choose(plan, backend))
 
 
 @overload

@@ -1,8 +1,11 @@
 """Checks what an MoE layer is built from and called with."""
 
+from collections.abc import Mapping, Sequence
+
 import torch
 
 from moeyard.ep.api import ExpertParallel
+from moeyard.formats.numbers import format_named, partners_of
 from moeyard.formats.tensor import QuantizedTensor
 from moeyard.matmul.api import MAX_ROWS, Activations
 from moeyard.matmul.weight import PackedWeight
@@ -16,6 +19,8 @@ from moeyard.runtime.checks import (
     check_shape,
     check_tensor,
 )
+
+_WEIGHT_NAMES = ("gate_up", "down", "shared gate_up", "shared down")
 
 
 def check_pair(owner: str, gate_up: PackedWeight, down: PackedWeight, *, axes: int) -> None:
@@ -31,6 +36,38 @@ def check_pair(owner: str, gate_up: PackedWeight, down: PackedWeight, *, axes: i
             f"{owner}gate_up has shape {list(gate_up.shape)} on {gate_up.device}; "
             f"to match down, expected {needed} on {down.device}"
         )
+
+
+def check_taken(argument: str, format: str, weights: Mapping[str, PackedWeight]) -> None:
+    """Refuses quantized activations that one of these weights, by name, cannot multiply."""
+    for name, weight in weights.items():
+        if format not in (partners := partners_of(weight.record)):
+            raise ValueError(
+                f"{argument} is {format!r}, which {name} does not take: "
+                f"{weight.format} weights multiply {', '.join(partners)}"
+            )
+        if weight.shape[-1] % (step := format_named(format).column_step):
+            raise ValueError(
+                f"{argument} is {format!r}, which needs rows of a multiple of {step}; "
+                f"{name} has rows of {weight.shape[-1]}"
+            )
+
+
+def check_formats(
+    weights: Sequence[PackedWeight], activation_format: str | None, dispatch_format: str | None
+) -> None:
+    """Dispatched rows go into gate_up as they arrive, and `activation_format` serves every other GEMM."""
+    named = dict(zip(_WEIGHT_NAMES, weights, strict=False))
+    if dispatch_format is not None:
+        check_taken("ep's dispatch_format", dispatch_format, {"gate_up": named.pop("gate_up")})
+    if activation_format is not None:
+        format_named(activation_format, "activation_format", "activations")
+        check_taken("activation_format", activation_format, named)
+
+
+def check_tokens(x: Activations, weights: Sequence[PackedWeight]) -> None:
+    if isinstance(x, QuantizedTensor):
+        check_taken("x's format", x.format, dict(zip(_WEIGHT_NAMES[::2], weights[::2], strict=False)))
 
 
 def check_ep(ep: ExpertParallel, down: PackedWeight) -> None:

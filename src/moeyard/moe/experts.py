@@ -11,7 +11,7 @@ from moeyard.matmul.fused import can_gather, gated_product, gathered_gated_produ
 from moeyard.matmul.space import Gate
 from moeyard.matmul.weight import PackedWeight
 from moeyard.moe import stages
-from moeyard.moe.arguments import check_call, check_expert_map
+from moeyard.moe.arguments import check_call, check_expert_map, check_tokens
 from moeyard.quant.api import quantize
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.checks import HALF_DTYPES, has_aligned_rows
@@ -59,6 +59,7 @@ def moe(
     """A call of a layer that has no `ep`. `MoE.forward` describes the arguments."""
     all_experts, hidden, _ = experts.weights[1].shape
     dtype = check_call(hidden, HALF_DTYPES, x, topk_ids, topk_weights, out, expected_rows)
+    check_tokens(x, experts.weights)
     if expert_map is not None:
         check_expert_map(expert_map)
         all_experts, expert_map = len(expert_map), plan.contiguous(expert_map)

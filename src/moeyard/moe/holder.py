@@ -6,15 +6,17 @@ from typing import Any, Self
 import torch
 
 from moeyard.formats.tensor import QuantizedTensor
-from moeyard.matmul.weight import PackedWeight, pack_weight
+from moeyard.matmul.weight import PackedWeight, Weight, pack_weight
+from moeyard.runtime.checks import HALF_DTYPES, check_tensor
 
-_BUFFERS = ("packed_data", "packed_scales", "packed_row_tops")
+_BUFFERS = ("packed_data", "packed_scales", "packed_row_tops", "packed_global_scales")
 
 
 class WeightHolder(torch.nn.Module):
-    """Its buffers are the packed bytes, and its state_dict has the unpacked `data` and `scales`.
+    """Its buffers are the packed bytes, and its state_dict has the unpacked weight.
 
-    Loading writes in place, and moving the module repacks.
+    That is `data`, with `scales` and `global_scale` if the format has them. Loading writes in place, and
+    moving the module repacks. Casting the module leaves the weight as it is, a 16-bit one too.
     """
 
     def __init__(self, packed: PackedWeight) -> None:
@@ -24,16 +26,25 @@ class WeightHolder(torch.nn.Module):
     def extra_repr(self) -> str:
         return repr(self.packed)
 
-    def stored_in(self, state_dict: dict[str, Any], prefix: str) -> QuantizedTensor:
-        data, scales = (state_dict[f"{prefix}{name}"] for name in ("data", "scales"))
-        plain = QuantizedTensor(data, scales, self.packed.format)
+    def stored_in(self, state_dict: dict[str, Any], prefix: str) -> Weight:
+        parts = {name: state_dict[f"{prefix}{name}"] for name in self._stored_names()}
+        plain: Weight
+        if self.packed.record.scale is None:
+            plain = check_tensor("data", parts["data"], dtypes=HALF_DTYPES)
+        else:
+            plain = QuantizedTensor(**parts, format=self.packed.format)
         if plain.shape != self.packed.shape:
             raise ValueError(f"data holds shape {list(plain.shape)}; expected {list(self.packed.shape)}")
         return plain
 
+    def _stored_names(self) -> tuple[str, ...]:
+        if (record := self.packed.record).scale is None:
+            return ("data",)
+        return ("data", "scales", "global_scale") if record.has_global_scale else ("data", "scales")
+
     def _hold(self, packed: PackedWeight) -> None:
         self.packed = packed
-        for name, tensor in zip(_BUFFERS, packed.tensors, strict=True):
+        for name, tensor in zip(_BUFFERS, packed.tensors, strict=False):
             self.register_buffer(name, tensor, persistent=False)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
@@ -50,7 +61,8 @@ class WeightHolder(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         plain = self.packed.unpack()
-        destination[f"{prefix}data"], destination[f"{prefix}scales"] = plain.data, plain.scales
+        for name in self._stored_names():
+            destination[f"{prefix}{name}"] = getattr(plain, name)  # a plain tensor's `data` is itself
 
     def _load_from_state_dict(
         self,
@@ -62,7 +74,7 @@ class WeightHolder(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        keys = (f"{prefix}data", f"{prefix}scales")
+        keys = [f"{prefix}{name}" for name in self._stored_names()]
         unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in keys]
         if missing := [key for key in keys if key not in state_dict]:
             missing_keys += missing

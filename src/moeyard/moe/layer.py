@@ -7,12 +7,10 @@ import torch
 from moeyard.ep.api import ExpertParallel
 from moeyard.ep.batch import Dispatched
 from moeyard.ep.placement import Placement
-from moeyard.formats.numbers import format_named
-from moeyard.formats.tensor import QuantizedTensor
 from moeyard.matmul.api import Activations
-from moeyard.matmul.weight import PackedWeight
+from moeyard.matmul.weight import PackedWeight, Weight
 from moeyard.moe import parallel
-from moeyard.moe.arguments import check_ep, check_pair
+from moeyard.moe.arguments import check_ep, check_formats, check_pair
 from moeyard.moe.experts import Experts, moe
 from moeyard.moe.holder import WeightHolder, assigns
 from moeyard.moe.spec import activation_named
@@ -28,6 +26,7 @@ from moeyard.runtime.settings import BACKENDS
 class MoE(torch.nn.Module):
     """Packed experts, `gate_up` [E, 2I, H] with the gate rows first and `down` [E, H, I].
 
+    Each weight may have a format of its own.
     With `ep` they are this rank's experts, and a call is collective; `placement` then overrides that of
     `ep`. `shared` is a (gate_up, down) pair
     without the first axis, which every token passes through with weight 1. `activation` and `limit` are
@@ -68,13 +67,13 @@ class MoE(torch.nn.Module):
                 )
             self.register_buffer(name, None if bias is None else bias.detach().contiguous())
         self.shared_gate_up, self.shared_down = self._hold_shared(shared)
-        if activation_format is not None:
-            format_named(activation_format, "activation_format", "activations")
         check_choice("backend", backend, (None, *BACKENDS))
         if ep is not None:
             check_ep(ep, down)
         elif placement is not None:
             raise ValueError("placement came without ep; expected both")
+        dispatch_format = None if ep is None else ep.config.dispatch_format
+        check_formats((gate_up, down, *(shared or ())), activation_format, dispatch_format)
         self.ep, self.placement = ep, placement
         self.activation = activation_named(activation, limit)
         self.activation_format = activation_format
@@ -122,8 +121,8 @@ class MoE(torch.nn.Module):
     def update_expert(
         self,
         index: int,
-        gate_up: QuantizedTensor,
-        down: QuantizedTensor,
+        gate_up: Weight,
+        down: Weight,
         *,
         gate_up_bias: torch.Tensor | None = None,
         down_bias: torch.Tensor | None = None,

@@ -15,7 +15,7 @@ from moeyard.ep.planned_rank import PlannedRank
 from moeyard.formats.tensor import QuantizedTensor
 from moeyard.matmul.api import Activations, grouped_gemm
 from moeyard.matmul.fused import scattered_product
-from moeyard.moe.arguments import check_call
+from moeyard.moe.arguments import check_call, check_tokens
 from moeyard.moe.experts import Experts, LayerSteps, empty_sum
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.checks import check_int, check_tensor
@@ -131,6 +131,7 @@ def _round(
     expected_rows: int | None,
 ) -> torch.Tensor:
     dtype = check_call(rank.config.hidden, (rank.config.dtype,), x, ids, weights, out, expected_rows)
+    check_tokens(x, experts.weights)
     if len(experts.weights) == 2:
         got, shared = rank.dispatch(x, ids, weights, placement=placement), None
     else:  # the shared expert runs while the tokens travel

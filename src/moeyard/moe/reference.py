@@ -1,6 +1,7 @@
 """The torch backend. `stages.py` describes each function."""
 
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -8,29 +9,43 @@ from moeyard.matmul.api import Activations
 from moeyard.matmul.space import Gate
 from moeyard.moe.spec import SMALLEST_WEIGHT_SUM, RoutingRule, SortedRows, data_and_scales
 
+_SCORERS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "softmax": lambda logits: logits.softmax(dim=-1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: torch.nn.functional.softplus(logits).sqrt(),
+}
+
 
 def route(
     logits: torch.Tensor,
     bias: torch.Tensor | None,
+    given: torch.Tensor | None,
     rule: RoutingRule,
     ids: torch.Tensor,
     weights: torch.Tensor,
 ) -> None:
-    scores = logits.float().sigmoid() if rule.sigmoid else logits.float().softmax(dim=-1)
+    scores = _SCORERS[rule.scoring](logits.float())
+    if given is None:
+        chosen = _best_experts(scores, bias, rule)[:, : ids.shape[1]]
+    else:
+        chosen = given.long().masked_fill((given < 0) | (given >= scores.shape[1]), -1)
+    chosen_scores = scores.gather(1, chosen.clamp(min=0)).masked_fill(chosen < 0, 0)
+    if rule.normalize:
+        chosen_scores = chosen_scores / (chosen_scores.sum(dim=-1, keepdim=True) + SMALLEST_WEIGHT_SUM)
+    ids.copy_(chosen)
+    weights.copy_((chosen_scores * rule.scale).masked_fill(chosen < 0, 0))
+
+
+def _best_experts(scores: torch.Tensor, bias: torch.Tensor | None, rule: RoutingRule) -> torch.Tensor:
     keys = scores if bias is None else scores + bias.float()
     keys = keys.nan_to_num(nan=math.inf, posinf=math.inf)  # finite from below, so -inf can mean "barred"
     if rule.top_groups < rule.groups:
         grouped = keys.unflatten(-1, (rule.groups, -1))
-        group_keys = grouped.topk(2 if rule.sigmoid else 1, dim=-1).values.sum(dim=-1)
+        group_keys = grouped.topk(2 if rule.counts_best_two else 1, dim=-1).values.sum(dim=-1)
         barred = torch.ones_like(group_keys, dtype=torch.bool)
         barred.scatter_(1, _best_first(group_keys)[:, : rule.top_groups], False)
         keys = grouped.masked_fill(barred.unsqueeze(-1), -math.inf).flatten(1)
-    chosen = _best_first(keys)[:, : ids.shape[1]]
-    chosen_scores = scores.gather(1, chosen)
-    if rule.normalize:
-        chosen_scores = chosen_scores / (chosen_scores.sum(dim=-1, keepdim=True) + SMALLEST_WEIGHT_SUM)
-    ids.copy_(chosen)
-    weights.copy_(chosen_scores * rule.scale)
+    return _best_first(keys)
 
 
 def sort_by_expert(

@@ -11,10 +11,10 @@ import torch
 from moeyard.ep.api import ExpertParallel
 from moeyard.ep.config import EPConfig
 from moeyard.formats.encode import encode
-from moeyard.formats.numbers import E8M0_BIAS, FORMATS, MX_BLOCK, formats_for
-from moeyard.formats.tensor import QuantizedTensor
+from moeyard.formats.numbers import ALL_FORMATS, E8M0_BIAS, FORMATS, MX_BLOCK, formats_for
+from moeyard.formats.tensor import QuantizedTensor, record_of
 from moeyard.matmul.api import Activations
-from moeyard.matmul.weight import pack_weight
+from moeyard.matmul.weight import Weight, pack_weight
 from moeyard.moe.layer import MoE
 from moeyard.runtime.accuracy import ROUNDING_LIMIT, worst_row_error
 from moeyard.runtime.ops import Error, Sample
@@ -26,6 +26,7 @@ _NEIGHBOUR_LIMIT = 7e-2  # of two quantized rows: a value on a boundary may roun
 
 _QUANTIZED_ACTIVATIONS = [name for name in formats_for("activations") if name in FORMATS]
 DEEPSEEK_V3_ROUTING: dict[str, Any] = {"scoring": "sigmoid", "groups": 8, "top_groups": 4, "scale": 2.5}
+DEEPSEEK_V4_ROUTING: dict[str, Any] = {"scoring": "sqrtsoftplus", "scale": 1.5}
 
 
 def random_mxfp4(shape: tuple[int, ...], device: torch.device) -> QuantizedTensor:
@@ -56,23 +57,32 @@ def exact_route(
     top_groups: int = 1,
     normalize: bool = True,
     scale: float = 1.0,
+    ids: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Each token's weight for every expert, [tokens, experts], in float64 and plain Python."""
-    scores = logits.double().sigmoid() if scoring == "sigmoid" else logits.double().softmax(dim=-1)
-    size, counted = logits.shape[1] // groups, 2 if scoring == "sigmoid" else 1
-    chosen = torch.zeros(logits.shape, dtype=torch.bool)
+    wide = logits.double()
+    scores = {
+        "softmax": wide.softmax(dim=-1),
+        "sigmoid": wide.sigmoid(),
+        "sqrtsoftplus": wide.logaddexp(torch.zeros_like(wide)).sqrt(),
+    }[scoring]
+    size, counted = logits.shape[1] // groups, 1 if scoring == "softmax" else 2
+    chosen = torch.zeros(logits.shape, dtype=torch.int64)
     for token, keys in enumerate((scores if bias is None else scores + bias).tolist()):
+        if ids is not None:
+            chosen[token] = torch.tensor([*map(ids[token].tolist().count, range(len(keys)))])
+            continue
         merit = [sum(sorted(keys[group * size :][:size])[-counted:]) for group in range(groups)]
         allowed = sorted(range(groups), key=merit.__getitem__, reverse=True)[:top_groups]
         competing = [expert for expert in range(len(keys)) if expert // size in allowed]
-        chosen[token, sorted(competing, key=keys.__getitem__, reverse=True)[:top_k]] = True
+        chosen[token, sorted(competing, key=keys.__getitem__, reverse=True)[:top_k]] = 1
     weights = scores * chosen.to(scores.device)
     return scale * (weights / weights.sum(dim=-1, keepdim=True) if normalize else weights)
 
 
 def by_expert(ids: torch.Tensor, weights: torch.Tensor, experts: int) -> torch.Tensor:
     """What `route` returns, in the form of `exact_route`."""
-    return weights.new_zeros(len(ids), experts).scatter_add_(1, ids.long(), weights)
+    return weights.new_zeros(len(ids), experts).scatter_add_(1, ids.long().clamp(min=0), weights)
 
 
 def exact_swiglu(h: torch.Tensor, activation: str = "swiglu") -> torch.Tensor:
@@ -87,8 +97,8 @@ def exact_swiglu(h: torch.Tensor, activation: str = "swiglu") -> torch.Tensor:
 class Experts:
     """Unpacked experts, which can build a layer and say what it should give."""
 
-    gate_up: QuantizedTensor
-    down: QuantizedTensor
+    gate_up: Weight
+    down: Weight
     activation: str = "swiglu"
     gate_up_bias: torch.Tensor | None = None
     down_bias: torch.Tensor | None = None
@@ -105,11 +115,10 @@ class Experts:
         biases = (3 * torch.randn(shape[:2], dtype=torch.bfloat16, device=device) for shape in shapes)
         return cls(gate_up, down, activation, *biases)
 
-    def stored_as(self, format: str) -> "Experts":
-        if format == self.down.format:
-            return self
-        gate_up, down = (encode(each.dequantize(), format) for each in (self.gate_up, self.down))
-        return replace(self, gate_up=gate_up, down=down)
+    def stored_as(self, format: str, down_format: str | None = None) -> "Experts":
+        """Formats are records' keys. Gate and up get a global scale each, as in checkpoints."""
+        gate_up = _stored_as(self.gate_up, format, parts=2)
+        return replace(self, gate_up=gate_up, down=_stored_as(self.down, down_format or format, parts=1))
 
     def layer(self, chosen: slice = slice(None), **options: Any) -> MoE:
         gate_up_bias, down_bias = (
@@ -144,10 +153,8 @@ class Experts:
         """
         x = _rounded(x, format)
 
-        def product(
-            a: torch.Tensor, w: QuantizedTensor, bias: torch.Tensor | None, expert: int
-        ) -> torch.Tensor:
-            y = a.double() @ part_of(w, expert).dequantize(torch.float64).T
+        def product(a: torch.Tensor, w: Weight, bias: torch.Tensor | None, expert: int) -> torch.Tensor:
+            y = a.double() @ _values(part_of(w, expert), torch.float64).T
             return y if bias is None else y + bias[expert]
 
         total = torch.zeros_like(x, dtype=torch.float64)
@@ -159,8 +166,30 @@ class Experts:
         return total
 
 
-def part_of(tensor: QuantizedTensor, index: int | slice) -> QuantizedTensor:
-    return QuantizedTensor(tensor.data[index], tensor.scales[index], tensor.format)
+def part_of(weight: Weight, index: int | slice) -> Weight:
+    """Some of the experts of [E, N, K]."""
+    if isinstance(weight, torch.Tensor):
+        return weight[index]
+    factor = weight.global_scale
+    factor = None if factor is None else factor.expand(*weight.shape[:-1], 1)[index]
+    return QuantizedTensor(weight.data[index], weight.scales[index], weight.format, global_scale=factor)
+
+
+def _values(weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+    return weight.dequantize(dtype) if isinstance(weight, QuantizedTensor) else weight.to(dtype)
+
+
+def _stored_as(weight: Weight, key: str, parts: int) -> Weight:
+    if (format := ALL_FORMATS[key]) is record_of(weight):
+        return weight
+    values = _values(weight, torch.float32)
+    if format.scale is None:
+        return values.to(format.data_dtype)
+    stored = encode(values, key)
+    if stored.global_scale is None:
+        return stored
+    part_of_row = torch.arange(values.shape[1], device=values.device) * parts // values.shape[1]
+    return replace(stored, global_scale=stored.global_scale * (1 + part_of_row[:, None] / 4))
 
 
 def over_local_ranks(layers: Sequence[MoE], batches: Iterable[Sequence[torch.Tensor]]) -> list[torch.Tensor]:
@@ -178,7 +207,14 @@ def route_samples(device: torch.device) -> Iterator[Sample]:
     tokens, _, _ = _sizes(device)
     logits = torch.randn(tokens, 256, device=device)
     biased: dict[str, Any] = DEEPSEEK_V3_ROUTING | {"bias": 0.1 * torch.randn(256, device=device)}
-    for case, options in (("softmax", {}), ("sigmoid in groups", biased)):
+    ids = torch.randint(256, (tokens, 8), device=device)
+    ids[::2, 1], ids[1::2, 5] = -1, 256
+    for case, options in (
+        ("softmax", {}),
+        ("sigmoid in groups", biased),
+        ("sqrtsoftplus", DEEPSEEK_V4_ROUTING | {"bias": biased["bias"]}),
+        ("sqrtsoftplus of given ids", DEEPSEEK_V4_ROUTING | {"ids": ids}),
+    ):
         arguments = {"logits": logits, "top_k": 8} | options
         yield Sample(case, arguments, functools.partial(_judge_route, arguments))
 
@@ -229,6 +265,7 @@ def moe_samples(device: torch.device) -> Iterator[Sample]:
     cases: list[tuple[str, str | None, str]] = [("gpt_oss", None, "mxfp4")]
     cases += [("swiglu", None, each) for each in formats_for("weights")]
     cases += [("swiglu", each, "mxfp4") for each in _QUANTIZED_ACTIVATIONS]
+    cases.append(("swiglu", "fp8_group", "fp8_block"))
     for activation, format, weight_format in cases:
         experts = Experts.random(6, hidden, inner, device, activation).stored_as(weight_format)
         x = torch.randn(tokens, hidden, dtype=torch.bfloat16, device=device)

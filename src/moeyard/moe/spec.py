@@ -11,6 +11,7 @@ from moeyard.runtime.checks import check_choice, check_number
 
 MAX_TOP_K = 32
 MAX_GROUPS = 32
+SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")  # native kernels know them by position
 SMALLEST_WEIGHT_SUM = 1e-20  # keeps weights that all underflow from normalizing to NaN
 
 
@@ -18,11 +19,16 @@ SMALLEST_WEIGHT_SUM = 1e-20  # keeps weights that all underflow from normalizing
 class RoutingRule:
     """The options of `route`."""
 
-    sigmoid: bool
+    scoring: str
     groups: int
     top_groups: int
     normalize: bool
     scale: float
+
+    @property
+    def counts_best_two(self) -> bool:
+        """Whether a group competes with the sum of its best two scores, rather than with its best."""
+        return self.scoring != "softmax"
 
 
 _ACTIVATIONS = {"swiglu": Gate(), "gpt_oss": Gate(alpha=1.702, up_offset=1.0, limit=7.0)}

@@ -41,22 +41,21 @@ def choose(plan: Plan, named: str | None, *widths: int) -> str:
 
 
 def pick_experts(
-    plan: Plan, logits: torch.Tensor, top_k: int, bias: torch.Tensor | None, rule: RoutingRule, backend: str
+    plan: Plan,
+    logits: torch.Tensor,
+    top_k: int,
+    bias: torch.Tensor | None,
+    given: torch.Tensor | None,
+    rule: RoutingRule,
+    backend: str,
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """With `given` ids it only weighs them."""
     ids = plan.empty((len(logits), top_k), torch.int32)
     weights = plan.empty(ids.shape, torch.float32)
     if len(logits):
         logits = logits if logits.stride(1) == 1 else plan.contiguous(logits)
-        _launch(
-            plan,
-            backend,
-            "route",
-            logits,
-            None if bias is None else plan.contiguous(bias),
-            rule,
-            ids,
-            weights,
-        )
+        bias, given = (None if each is None else plan.contiguous(each) for each in (bias, given))
+        _launch(plan, backend, "route", logits, bias, given, rule, ids, weights)
     return ids, weights
 
 

@@ -1,7 +1,7 @@
 // Top-k routing. A warp serves one token, and lane l holds experts l, l + 32 and so on.
 // Scores become integer keys in the same order, so that one instruction finds the warp's best.
 //
-// Macros: EXPERTS, GROUPS, TOP_GROUPS, SIGMOID.
+// Macros: EXPERTS, GROUPS, TOP_GROUPS, SCORING, GIVEN (the ids come with the call, and are only weighed).
 #include "rows.cuh"
 
 struct RouteParams {
@@ -17,7 +17,11 @@ struct RouteParams {
   float scale;
   float smallest_sum;
   bool normalize;
+  bool given_are_int64;
+  const void* given;
 };
+
+enum Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };  // SCORINGS of spec.py
 
 constexpr int kHeld = (EXPERTS + 31) / 32;
 constexpr int kGroupSize = EXPERTS / GROUPS;
@@ -45,8 +49,11 @@ DEVICE float warp_sum(float value) {
 }
 
 DEVICE void logits_to_scores(float (&values)[kHeld]) {
-  if constexpr (SIGMOID) {
+  if constexpr (SCORING == kSigmoid) {
     for (float& value : values) value = 1.0f / (1.0f + expf(-value));
+  } else if constexpr (SCORING == kSqrtSoftplus) {
+#pragma unroll
+    for (float& value : values) value = sqrtf(fmaxf(value, 0) + log1pf(expf(-fabsf(value))));
   } else {
     float largest = values[0], sum = 0;
     for (const float value : values) largest = fmaxf(largest, value);
@@ -57,7 +64,7 @@ DEVICE void logits_to_scores(float (&values)[kHeld]) {
   }
 }
 
-// The key of a group: its best score, or under sigmoid scoring the sum of its best two.
+// The key of a group: its best score under softmax, and otherwise the sum of its best two.
 DEVICE u32 key_of_group(const u32 (&keys)[kHeld], int group, int lane) {
   u32 first = kBarred, second = kBarred;
 #pragma unroll
@@ -68,7 +75,7 @@ DEVICE u32 key_of_group(const u32 (&keys)[kHeld], int group, int lane) {
     first = max(first, key);
   }
   const u32 best = __reduce_max_sync(kWholeWarp, first);
-  if constexpr (!SIGMOID) return best;
+  if constexpr (SCORING == kSoftmax) return best;
   const int owner = __ffs(__ballot_sync(kWholeWarp, first == best)) - 1;
   return key_of(score_of(best) + score_of(__reduce_max_sync(kWholeWarp, lane == owner ? second : first)));
 }
@@ -92,21 +99,14 @@ DEVICE void bar_worse_groups(u32 (&keys)[kHeld], int lane) {
   }
 }
 
-extern "C" __global__ void moe_route(const __grid_constant__ RouteParams p) {
-  const int lane = threadIdx.x % 32;
-  const i64 token = static_cast<i64>(blockIdx.x) * (blockDim.x / 32) + threadIdx.x / 32;
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-  if (token >= p.tokens) return;
+// Lane k holds a token's k-th choice, and the lanes past the last hold a score of 0.
+struct Choice {
+  int expert;
+  float score;
+};
 
-  // Score
-  float scores[kHeld], biases[kHeld] = {};
-  const auto expert_of = [&](int held) { return min(32 * held + lane, EXPERTS - 1); };
-  load_floats(scores, p.logits, p.logits_type,
-              [&](int held) { return token * p.logits_stride + expert_of(held); });
-  if (p.bias) load_floats(biases, p.bias, p.bias_type, expert_of);
-  if (32 * (kHeld - 1) + lane >= EXPERTS) scores[kHeld - 1] = __uint_as_float(0xff800000);  // -inf
-  logits_to_scores(scores);
+DEVICE Choice choose(const RouteParams& p, const float (&scores)[kHeld], const float (&biases)[kHeld],
+                     int lane) {
   u32 keys[kHeld];
 #pragma unroll
   for (int held = 0; held < kHeld; ++held) {
@@ -114,7 +114,6 @@ extern "C" __global__ void moe_route(const __grid_constant__ RouteParams p) {
   }
   if constexpr (TOP_GROUPS < GROUPS) bar_worse_groups(keys, lane);
 
-  // Choose. Lane k keeps the k-th choice.
   int chosen = 0;
   float weight = 0;
   for (int slot = 0; slot < p.top_k; ++slot) {
@@ -133,10 +132,40 @@ extern "C" __global__ void moe_route(const __grid_constant__ RouteParams p) {
       if (32 * held + lane == expert) keys[held] = kBarred;
     }
   }
+  return {chosen, weight};
+}
 
-  if (p.normalize) weight /= warp_sum(weight) + p.smallest_sum;
+DEVICE Choice look_up(const RouteParams& p, const float (&scores)[kHeld], i64 token, int lane) {
+  const u64 id = lane < p.top_k ? load_index(p.given, p.given_are_int64, token * p.top_k + lane) : -1;
+  Choice choice = {id < EXPERTS ? static_cast<int>(id) : -1, 0};
+#pragma unroll
+  for (int held = 0; held < kHeld; ++held) {
+    const float score = __shfl_sync(kWholeWarp, scores[held], choice.expert & 31);
+    if (choice.expert >> 5 == held) choice.score = score;
+  }
+  return choice;
+}
+
+extern "C" __global__ void moe_route(const __grid_constant__ RouteParams p) {
+  const int lane = threadIdx.x % 32;
+  const i64 token = static_cast<i64>(blockIdx.x) * (blockDim.x / 32) + threadIdx.x / 32;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  if (token >= p.tokens) return;
+
+  // Score
+  float scores[kHeld], biases[kHeld] = {};
+  const auto expert_of = [&](int held) { return min(32 * held + lane, EXPERTS - 1); };
+  load_floats(scores, p.logits, p.logits_type,
+              [&](int held) { return token * p.logits_stride + expert_of(held); });
+  if (p.bias) load_floats(biases, p.bias, p.bias_type, expert_of);
+  if (32 * (kHeld - 1) + lane >= EXPERTS) scores[kHeld - 1] = __uint_as_float(0xff800000);  // -inf
+  logits_to_scores(scores);
+
+  const auto [chosen, score] = GIVEN ? look_up(p, scores, token, lane) : choose(p, scores, biases, lane);
+  const float weight = p.normalize ? score / (warp_sum(score) + p.smallest_sum) : score;
   if (lane < p.top_k) {
     p.ids[token * p.top_k + lane] = chosen;
-    p.weights[token * p.top_k + lane] = weight * p.scale;
+    p.weights[token * p.top_k + lane] = GIVEN && chosen < 0 ? 0 : weight * p.scale;
   }
 }

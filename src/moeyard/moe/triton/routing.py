@@ -14,6 +14,13 @@ NO_INDEX = tl.constexpr(1 << 30)
 
 
 @triton.jit
+def _log1p(x: tl.tensor) -> tl.tensor:
+    """The quotient makes up for what the sum rounds away."""
+    rounded = 1 + x
+    return tl.where(rounded == 1, x, tl.log(rounded) * (x / tl.where(rounded == 1, 1.0, rounded - 1)))
+
+
+@triton.jit
 def _first_best(keys: tl.tensor, indices: tl.tensor) -> tl.tensor:
     return tl.min(tl.where(keys == tl.max(keys), indices, NO_INDEX))
 
@@ -33,10 +40,11 @@ def _in_best_groups(
     return group_keys == -INFINITY
 
 
-@triton.jit(do_not_specialize=["logits_stride"], do_not_specialize_on_alignment=["logits", "bias"])
+@triton.jit(do_not_specialize=["logits_stride"], do_not_specialize_on_alignment=["logits", "bias", "given"])
 def route_kernel(
     logits: tl.tensor,
     bias: tl.tensor,
+    given: tl.tensor,
     out_ids: tl.tensor,
     out_weights: tl.tensor,
     logits_stride: int,
@@ -45,7 +53,8 @@ def route_kernel(
     GROUPS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
-    SIGMOID: tl.constexpr,
+    SCORING: tl.constexpr,
+    BEST_TWO: tl.constexpr,
     NORMALIZE: tl.constexpr,
     SMALLEST_SUM: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -57,8 +66,10 @@ def route_kernel(
     exists = (group < GROUPS) & (member < GROUP_SIZE)
     ids = tl.where(exists, group * GROUP_SIZE + member, NO_INDEX)
     values = tl.load(logits + token * logits_stride + ids, mask=exists, other=-INFINITY).to(tl.float32)
-    if SIGMOID:
+    if SCORING == "sigmoid":
         scores = 1 / (1 + tl.exp(-values))
+    elif SCORING == "sqrtsoftplus":
+        scores = tl.sqrt_rn(tl.maximum(values, 0.0) + _log1p(tl.exp(-tl.abs(values))))
     else:
         scores = tl.exp(values - tl.max(values))
         scores /= tl.sum(scores)
@@ -69,17 +80,23 @@ def route_kernel(
         keys += tl.load(bias + ids, mask=exists, other=0).to(tl.float32)
     keys = tl.where(exists, tl.where(keys != keys, INFINITY, tl.maximum(keys, LOWEST)), -INFINITY)
     if TOP_GROUPS < GROUPS:
-        keys = tl.where(_in_best_groups(keys, ids, GROUPS, TOP_GROUPS, SIGMOID)[:, None], keys, -INFINITY)
+        keys = tl.where(_in_best_groups(keys, ids, GROUPS, TOP_GROUPS, BEST_TWO)[:, None], keys, -INFINITY)
 
     slots = tl.arange(0, BLOCK_K)
     chosen, weights = tl.zeros([BLOCK_K], tl.int32), tl.zeros([BLOCK_K], tl.float32)
     for slot in range(TOP_K):
-        best = _first_best(keys, ids)
+        if given is None:
+            best = _first_best(keys, ids)
+        else:
+            named = tl.load(given + token * TOP_K + slot)
+            best = tl.where((named >= 0) & (named < GROUPS * GROUP_SIZE), named, -1).to(tl.int32)
         chosen = tl.where(slots == slot, best, chosen)
         weights = tl.where(slots == slot, tl.sum(tl.where(ids == best, scores, 0.0)), weights)
         keys = tl.where(ids == best, -INFINITY, keys)
     if NORMALIZE:
         weights /= tl.sum(weights) + SMALLEST_SUM
+    if given is not None:
+        weights = tl.where(chosen < 0, 0.0, weights)
     tl.store(out_ids + token * TOP_K + slots, chosen, mask=slots < TOP_K)
     tl.store(out_weights + token * TOP_K + slots, weights * scale, mask=slots < TOP_K)
 
@@ -88,6 +105,7 @@ def route(
     plan: Plan,
     logits: torch.Tensor,
     bias: torch.Tensor | None,
+    given: torch.Tensor | None,
     rule: RoutingRule,
     ids: torch.Tensor,
     weights: torch.Tensor,
@@ -99,6 +117,7 @@ def route(
         (tokens,),
         logits,
         bias,
+        given,
         ids,
         weights,
         logits.stride(0),
@@ -107,7 +126,8 @@ def route(
         GROUPS=rule.groups,
         GROUP_SIZE=group_size,
         TOP_GROUPS=rule.top_groups,
-        SIGMOID=rule.sigmoid,
+        SCORING=rule.scoring,
+        BEST_TWO=rule.counts_best_two,
         NORMALIZE=rule.normalize,
         SMALLEST_SUM=SMALLEST_WEIGHT_SUM,
         BLOCK_K=next_power_of_two(top_k),
