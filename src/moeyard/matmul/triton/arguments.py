@@ -12,18 +12,25 @@ class Tiling(NamedTuple):
     grouping: str
     expert_slots: int  # the number of experts, rounded up to a power of two
     overlap: bool  # programmatic dependent launch
+    threads: int = 0
     ptx: bool = False  # may use PTX for what Triton would spend several instructions on
     waits_each_step: bool = False  # for Hopper's asynchronous products
     a_format: str = ""
     w_format: str = ""
     layout: str = ""
+    panel_bytes: int = 0  # this and the next are facts of the Hopper layout
+    scales_beside_panel: int = 0
     method: str = ""
     whole_steps: bool = False  # block_k divides K
+    k_factor: int = 32  # divides K, so that Triton knows how rows are aligned
+    factor_stages: int | None = (
+        None  # Triton prefetches fp32 block scales only in a loop that names its depth
+    )
     small_scales: bool = False  # one bf16 factor can hold a weight's scale and its change of exponent bias
 
 
 class Activations(NamedTuple):
-    data: Any  # 16-bit values, or bytes
+    data: Any  # 16-bit values, bytes, or fp8 that tensor cores take as it is
     group_stride: Any
     row_stride: Any
     scales: Any
@@ -33,9 +40,10 @@ class Activations(NamedTuple):
 
 
 class Weights(NamedTuple):
-    data: Any  # bytes; 32-bit words in the Hopper layout
+    data: Any  # bytes or 16-bit values; in the Hopper layout, units of `panels.unit_bytes`
     scales: Any
     row_tops: Any
+    global_scales: Any
 
 
 class Output(NamedTuple):

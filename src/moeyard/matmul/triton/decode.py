@@ -5,6 +5,8 @@ sign at bit 7 of its half, and the bits around it may hold anything. Moving a co
 their places in a 16-bit float gives its value, subnormals included, times the power of two that the
 exponent biases differ by.
 
+An INT4 code lies in the low four bits of its half instead.
+
 Triton decodes in the tensor cores' own register layout only if every step from the loads is elementwise,
 a view or a join, on loaded values and constants. A single `arange` here sends it through shared memory.
 """
@@ -17,6 +19,19 @@ from moeyard.formats.triton_facts import element_bits, element_name, exponent_bi
 
 # Adding -0 changes nothing, and sm_80 has no plain bf16 product.
 _BF16_PRODUCT = tl.constexpr("{ .reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z; }")
+# Each sets four bits into the mantissa of 128 or 1024, and takes away that number plus 8.
+_BF16_INTEGERS = tl.constexpr(
+    "{ .reg .b32 v, one, zero; lop3.b32 v, $1, 0x000F000F, 0x43004300, 0xEA; "
+    "mov.b32 one, 0x3F803F80; mov.b32 zero, 0xC308C308; fma.rn.bf16x2 $0, v, one, zero; }"
+)
+_FP16_INTEGERS = tl.constexpr(
+    "{ .reg .b32 v, zero; lop3.b32 v, $1, 0x000F000F, 0x64006400, 0xEA; "
+    "mov.b32 zero, 0x64086408; sub.rn.f16x2 $0, v, zero; }"
+)
+_FP32_SIGN = tl.constexpr(-(1 << 31))
+_INT4_ZERO = tl.constexpr(elements.INT4_ZERO)
+# With this much less, one finite factor holds an E4M3 scale and E2M1's change of exponent bias.
+E4M3_SCALE_SHIFT = tl.constexpr(7)
 
 
 @triton.constexpr_function
@@ -39,10 +54,28 @@ def _both_halves(bits: int) -> int:
     return both - (both >> 31 << 32)
 
 
+@triton.constexpr_function
+def _e4m3_code(exponent: int, is_bf16: bool) -> str:
+    """PTX from four bytes to two pairs. A byte fills its half with its sign, and is shifted into place."""
+    if is_bf16:  # which has no one factor as large as both of these
+        name, shift, factors = "bf16", 4, [(127 + each) << 7 for each in (120, exponent) if each]
+    else:
+        name, shift, factors = "f16", 7, [(15 + 8 + exponent) << 10]
+    lines = [".reg .b32 low, high, factor, zero", "mov.b32 zero, 0x80008000"]
+    for pair, choice in (("low", 0x9180), ("high", 0xB3A2)):
+        lines += [f"prmt.b32 {pair}, $2, 0, {choice}", f"shl.b32 {pair}, {pair}, {shift}"]
+        lines += [f"and.b32 {pair}, {pair}, {(0x8000 | 0x7F << shift) * 0x10001}"]
+        for bits in factors:
+            lines += [f"mov.b32 factor, {bits * 0x10001}", f"fma.rn.{name}x2 {pair}, {pair}, factor, zero"]
+    return "{ " + "; ".join([*lines, "mov.b32 $0, low", "mov.b32 $1, high"]) + "; }"
+
+
 @triton.jit
 def pairs_of_bytes(data: tl.tensor, format: tl.constexpr) -> tl.tensor:
     """Row-major bytes as pairs."""
-    if element_bits(format) == 4:
+    if element_name(format) == "int4":
+        pairs = data.to(tl.int32) * 0x1001
+    elif element_bits(format) == 4:
         pairs = data.to(tl.int32) * 0x10010
     else:
         even, odd = tl.split(tl.reshape(data, [data.shape[0], data.shape[1] // 2, 2]))
@@ -120,6 +153,43 @@ def fold(
 
 
 @triton.jit
+def widen_e4m3(data: tl.tensor, exponent: tl.constexpr, dtype: tl.constexpr, ptx: tl.constexpr) -> tl.tensor:
+    """Finite E4M3 as `dtype`, times 2 ** exponent. `data` is row-major, in bytes or in units of two."""
+    code: tl.constexpr = _e4m3_code(exponent, dtype == tl.bfloat16)
+    if ptx and data.dtype == tl.int16:
+        values = halves_of(tl.inline_asm_elementwise(code, "=r,=r,r", [data], tl.int32, True, 2), dtype)
+    elif ptx:
+        values = tl.inline_asm_elementwise(code, "=r,=r,r", [data], tl.int16, True, 4).to(dtype, bitcast=True)
+    else:
+        if data.dtype == tl.int16:
+            data = tl.interleave(data, data >> 8)
+        codes = data.to(tl.int32)
+        placed = (codes << 24 & _FP32_SIGN) | (codes & 0x7F) << 20
+        values = (placed.to(tl.float32, bitcast=True) * 2.0**120 * 2.0**exponent).to(dtype)
+    return values
+
+
+@triton.jit
+def scale_by_e4m3(pairs: tl.tensor, scales: tl.tensor, dtype: tl.constexpr, ptx: tl.constexpr) -> tl.tensor:
+    """Pairs of `dtype`: E2M1 elements times their finite scales, over 2 ** E4M3_SCALE_SHIFT, exactly."""
+    bias_gap: tl.constexpr = 126 if dtype == tl.bfloat16 else 14
+    factors = widen_e4m3(scales, bias_gap - E4M3_SCALE_SHIFT, dtype, ptx).to(tl.uint16, bitcast=True)
+    return _times(_placed(pairs, "nvfp4", 8 if dtype == tl.bfloat16 else 5), factors.to(tl.int32), dtype, ptx)
+
+
+@triton.jit
+def scale_integers(pairs: tl.tensor, scales: tl.tensor, dtype: tl.constexpr, ptx: tl.constexpr) -> tl.tensor:
+    """Pairs of the scales' `dtype`: INT4 elements times their scales, rounded once."""
+    if ptx:
+        code: tl.constexpr = _BF16_INTEGERS if dtype == tl.bfloat16 else _FP16_INTEGERS
+        values = tl.inline_asm_elementwise(code, "=r,r", [pairs], tl.int32, True, 1)
+    else:
+        low, high = (pairs & 15) - _INT4_ZERO, (pairs >> 16 & 15) - _INT4_ZERO
+        values = _pairs_of(low.to(tl.float32).to(dtype), high.to(tl.float32).to(dtype))
+    return _times(values, scales.to(tl.int32) & 0xFFFF, dtype, ptx)
+
+
+@triton.jit
 def halves_of(pairs: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(dtype, bitcast=True)
 
@@ -137,9 +207,14 @@ def _placed(pairs: tl.tensor, format: tl.constexpr, target_exponent_bits: tl.con
 
 
 @triton.jit
+def _pairs_of(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return low.to(tl.uint16, bitcast=True).to(tl.int32) | high.to(tl.int16, bitcast=True).to(tl.int32) << 16
+
+
+@triton.jit
 def _times(pairs: tl.tensor, factors: tl.tensor, dtype: tl.constexpr, ptx: tl.constexpr) -> tl.tensor:
-    """Multiplies each block's 16 pairs by the bits of one factor."""
-    blocks = tl.reshape(pairs, [factors.shape[0], factors.shape[1], 16])
+    """Multiplies each block's pairs by the bits of one factor."""
+    blocks = tl.reshape(pairs, [factors.shape[0], factors.shape[1], pairs.shape[1] // factors.shape[1]])
     if ptx:
         code: tl.constexpr = _BF16_PRODUCT if dtype == tl.bfloat16 else "mul.rn.f16x2 $0, $1, $2;"
         both = (factors * 0x10001)[:, :, None]
@@ -148,7 +223,5 @@ def _times(pairs: tl.tensor, factors: tl.tensor, dtype: tl.constexpr, ptx: tl.co
         factor = factors.to(tl.int16).to(dtype, bitcast=True)[:, :, None]
         low = blocks.to(tl.int16).to(dtype, bitcast=True) * factor
         high = (blocks >> 16).to(tl.int16).to(dtype, bitcast=True) * factor
-        blocks = (
-            low.to(tl.uint16, bitcast=True).to(tl.int32) | high.to(tl.int16, bitcast=True).to(tl.int32) << 16
-        )
+        blocks = _pairs_of(low, high)
     return tl.reshape(blocks, pairs.shape)

@@ -1,23 +1,26 @@
 """Launches the Triton GEMM."""
 
 import functools
+import math
 
 import torch
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moeyard.matmul.layouts import PANEL_K, STRIP_ROWS, scale_bytes_in_panel
+from moeyard.matmul.layouts import PANEL_K, STRIP_ROWS, panel_bytes, scale_bytes_in_panel, scales_beside_panel
 from moeyard.matmul.space import Operands, Problem
 from moeyard.matmul.triton.arguments import Activations, Output, Tiling, Weights
 from moeyard.matmul.triton.kernel import add_splits_kernel, gemm_kernel
-from moeyard.matmul.triton.space import TritonConfig, has_small_scales
+from moeyard.matmul.triton.panels import element_bytes, unit_bytes
+from moeyard.matmul.triton.space import TritonConfig, has_small_scales, scales_each_step
 from moeyard.runtime.arithmetic import ceil_div, next_power_of_two
 from moeyard.runtime.checks import ROW_ALIGNMENT, has_aligned_rows
 from moeyard.runtime.device import DeviceInfo, sm_number
 from moeyard.runtime.plan import Plan
 
 _ADD_ROWS, _ADD_COLUMNS = 2, 256  # the tile of `add_splits_kernel`
-_SWIZZLE_WORDS = 32  # the widest row that a descriptor copies with a swizzle
+_SWIZZLE_BYTES = 128  # the widest row that a descriptor copies with a swizzle
+_UNITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # by their bytes
 
 
 def launch(plan: Plan, problem: Problem, operands: Operands, config: TritonConfig) -> None:
@@ -29,7 +32,10 @@ def launch(plan: Plan, problem: Problem, operands: Operands, config: TritonConfi
     target = out
     if is_split:
         target = _output(plan.empty((config.split_k, *operands.out.shape), torch.float32))
-    a, w = _activations(operands), _weights(problem, operands)
+    a, w = _activations(operands), _weights(problem, operands, config.method)
+    if config.method == "fp8" and scales_each_step(problem):
+        # A cast in the kernel would take each tile out of shared memory and back.
+        a = a._replace(data=operands.a)
     a_descriptor = w_descriptor = out_descriptor = None
     if config.loads_by_descriptor:
         a_descriptor = _descriptor(
@@ -72,13 +78,18 @@ def _tilings(problem: Problem, config: TritonConfig, info: DeviceInfo) -> tuple[
         config.block_n,
         config.block_k,
         *shared,
+        threads=config.warps * info.wave_size,
         ptx=info.is_nvidia,
         waits_each_step=info.arch == "sm_90",
         a_format=problem.a_format,
         w_format=problem.w_format,
         layout=problem.layout,
+        panel_bytes=panel_bytes(problem.weights),
+        scales_beside_panel=scales_beside_panel(problem.weights),
         method=config.method,
         whole_steps=problem.k % config.block_k == 0,
+        k_factor=math.gcd(problem.k, 32),
+        factor_stages=config.stages if scales_each_step(problem) else None,
         small_scales=config.method == "bf16" and has_small_scales(problem),
     )
     return _constant(tiling), _constant(Tiling(_ADD_ROWS, _ADD_COLUMNS, 0, *shared))
@@ -113,11 +124,18 @@ def _activations(operands: Operands) -> Activations:
     return Activations(data.view(torch.uint8), group_stride, row_stride, scales, *_strides(scales))
 
 
-def _weights(problem: Problem, operands: Operands) -> Weights:
+def _weights(problem: Problem, operands: Operands, method: str) -> Weights:
     data, scales = operands.w.storage
-    if problem.layout == "hopper":
-        data, scales = data.view(torch.int32), data if scale_bytes_in_panel(problem.weights) else scales
-    return Weights(data, scales, operands.w.row_tops)
+    format, is_paneled = problem.weights, problem.layout == "hopper"
+    if is_paneled and scale_bytes_in_panel(format):
+        scales = data
+    elif format.scale is not None and format.scale.bits < 32:
+        scales = scales.view(_UNITS[scales.itemsize])
+    if format.scale is None:
+        data = data.view(format.data_dtype)
+    elif is_paneled:
+        data = data.view(_UNITS[unit_bytes(problem.w_format, method)])
+    return Weights(data, scales, operands.w.row_tops, operands.w.global_scales)
 
 
 def _output(tensor: torch.Tensor) -> Output:
@@ -138,11 +156,8 @@ def _descriptor(tensor: torch.Tensor, block: list[int]) -> TensorDescriptor:
 
 
 def _weight_descriptor(problem: Problem, data: torch.Tensor, config: TritonConfig) -> TensorDescriptor:
-    width = problem.weights.data_width
     if problem.layout != "hopper":
-        return _descriptor(data, [1, config.block_n, width(config.block_k)])
-    lines = STRIP_ROWS * width(PANEL_K) // (4 * _SWIZZLE_WORDS)
-    panels = data.flatten(0, 1).unflatten(-1, (-1, _SWIZZLE_WORDS))
-    return _descriptor(
-        panels, [config.block_n // STRIP_ROWS, config.block_k // PANEL_K, lines, _SWIZZLE_WORDS]
-    )
+        return _descriptor(data, [1, config.block_n, data.shape[-1] * config.block_k // problem.k])
+    lines, width = element_bytes(problem.w_format) // _SWIZZLE_BYTES, _SWIZZLE_BYTES // data.itemsize
+    panels = data.flatten(0, 1).unflatten(-1, (-1, width))
+    return _descriptor(panels, [config.block_n // STRIP_ROWS, config.block_k // PANEL_K, lines, width])

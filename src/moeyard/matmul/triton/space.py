@@ -4,11 +4,14 @@ import itertools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from moeyard.formats.elements import E2M1, E4M3, E5M2, E8M0, FP16, Element
+from moeyard.formats.elements import E2M1, E4M3, E5M2, E8M0, FP16, FP32, Element
+from moeyard.matmul.layouts import PANEL_K
 from moeyard.matmul.space import Config, Problem, row_bytes
 from moeyard.matmul.triton.decode import bf16_bias_gap, fold_exponent
+from moeyard.matmul.triton.facts import half_name
 from moeyard.matmul.triton.hardware import hardware_of
 from moeyard.runtime.arithmetic import ceil_div, next_power_of_two
+from moeyard.runtime.checks import ROW_ALIGNMENT
 from moeyard.runtime.device import DeviceInfo
 
 SPLITS = (1, 2, 4, 8)
@@ -69,8 +72,8 @@ def why_unsupported(problem: Problem, info: DeviceInfo) -> str | None:
 def candidates(problem: Problem, info: DeviceInfo) -> list[TritonConfig]:
     """Every legal configuration. The depth of each pipeline follows from shared memory."""
     found = []
-    pipelines = hardware_of(info.arch).pipelines
-    for method, tile, pipeline in itertools.product(methods(problem, info), TILES, pipelines):
+    tiles = [tile for tile in TILES if tile.block_k == PANEL_K or not scales_each_step(problem)]
+    for method, tile, pipeline in itertools.product(methods(problem, info), tiles, _pipelines(problem, info)):
         endings = [(split_k, "direct") for split_k in _splits(problem, tile, info)]
         if pipeline in _DESCRIPTOR_EPILOGUES:
             endings.append((1, _DESCRIPTOR_EPILOGUES[pipeline]))
@@ -85,7 +88,7 @@ def choose(problem: Problem, info: DeviceInfo) -> TritonConfig:
         problem = problem._replace(m=_INVARIANT_ROWS, expected_rows=_INVARIANT_ROWS)
     method = methods(problem, info)[0]
     tile = _default_tile(problem, info, method)
-    pipelines = hardware_of(info.arch).pipelines
+    pipelines = _pipelines(problem, info)
     # sm_120 spills if it widens activations that came through a descriptor.
     would_spill = info.arch == "sm_120" and _widens(problem, method)
     pipeline = pipelines[-1] if tile.block_m >= 64 and not would_spill else "async"
@@ -111,7 +114,12 @@ def decode_path(problem: Problem, info: DeviceInfo) -> tuple[object, ...]:
 
 def has_small_scales(problem: Problem) -> bool:
     """Whether each scale stays finite when it also makes up for bf16's larger exponent bias."""
-    return problem.scale_range.top + bf16_bias_gap(problem.w_format) < 255
+    return problem.weights.scale is E8M0 and problem.scale_range.top + bf16_bias_gap(problem.w_format) < 255
+
+
+def scales_each_step(problem: Problem) -> bool:
+    """Whether an fp32 scale multiplies the sum over each 128 of K, which must then be one step."""
+    return problem.activations.has_fp32_block_scales or problem.weights.has_fp32_block_scales
 
 
 def methods(problem: Problem, info: DeviceInfo) -> list[str]:
@@ -122,20 +130,29 @@ def methods(problem: Problem, info: DeviceInfo) -> list[str]:
     is_mixed = a.element.bits != w.element.bits
     has_instruction = hardware.scales_mixed_widths if is_mixed else hardware.scales_blocks
     found = ["scaled"] if has_block_scales and has_instruction and problem.layout != "hopper" else []
-    if a.element is FP16 and _folds_into(FP16, problem):
+    if a.element is FP16 and half_name(w.key) == "fp16":
+        return ["fp16"]
+    if a.element is FP16 and not half_name(w.key) and _folds_into(FP16, problem):
         found.append("fp16")
-    has_fp8_weights = (w.element is E4M3 and w.has_row_scale) or (
+    has_fp8_weights = (w.element is E4M3 and w.scale is FP32) or (
         w.element is E2M1 and _folds_into(E5M2, problem)
     )
-    if a.element is E4M3 and a.has_row_scale and has_fp8_weights and hardware.has_fp8:
+    if a.element is E4M3 and a.scale is FP32 and has_fp8_weights and hardware.has_fp8:
         found.append("fp8")
     return [*found, "bf16"]
+
+
+def _pipelines(problem: Problem, info: DeviceInfo) -> list[str]:
+    """A descriptor needs aligned rows, which 4-bit elements lack if K is an odd multiple of 16."""
+    is_aligned = problem.layout == "hopper" or problem.weights.data_width(problem.k) % ROW_ALIGNMENT == 0
+    pipelines = hardware_of(info.arch).pipelines
+    return [each for each in pipelines if is_aligned or each not in _DESCRIPTOR_EPILOGUES]
 
 
 def _folds_into(operand: Element, problem: Problem) -> bool:
     """Whether the last bit of the weight's smallest block has a place in `operand`."""
     least = problem.weights.element.least_exponent + fold_exponent(problem.w_format)
-    return problem.weights.block is None or least - problem.scale_range.spread >= operand.least_exponent
+    return problem.weights.scale is not E8M0 or least - problem.scale_range.spread >= operand.least_exponent
 
 
 def shared_bytes(problem: Problem, config: TritonConfig) -> int:
@@ -143,6 +160,8 @@ def shared_bytes(problem: Problem, config: TritonConfig) -> int:
     a_tile = config.block_m * row_bytes(problem.a_format, config.block_k)
     w_tile = config.block_n * row_bytes(problem.w_format, config.block_k)
     total = config.stages * (a_tile + w_tile) + 1024
+    if scales_each_step(problem):
+        total += config.stages * 4 * (config.block_m + config.block_n)
     if config.method == "bf16" and problem.a_format != "bf16":
         total += config.block_m * config.block_k * (4 if problem.a_format == "fp16" else 2)
     if config.method in ("fp8", "scaled"):  # operands may be laid out again, a byte an element
@@ -167,6 +186,7 @@ def _default_tile(problem: Problem, info: DeviceInfo, method: str) -> TileShape:
         block_n = next((each for each in widths if _tile_count(problem, block_m, each) >= info.sm_count), 64)
     # With 4 warps, two programs on plain 16-bit activations can share the registers of a Hopper SM.
     can_pair = info.arch == "sm_90" and block_m == 128 and method == problem.a_format
+    can_pair &= not scales_each_step(problem) and half_name(problem.w_format) in ("", method)
     return TileShape(block_m, block_n, 128, 4 if block_m < 64 or block_n == 64 or can_pair else 8)
 
 
