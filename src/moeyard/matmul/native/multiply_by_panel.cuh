@@ -39,6 +39,17 @@ struct PanelScales {
   }
 };
 
+// A store that never happens. Without it the assembler moves a decode behind the wait that it should fill.
+DEVICE void keep_here(const BlockFragments& fragments, bool never) {
+#pragma unroll
+  for (int i = 0; i < kBlockFragments; ++i) {
+    const u32(&each)[4] = fragments[i];
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p st.volatile.shared.v4.u32 [%4], {%0, %1, %2, %3}; }" ::"r"(each[0]),
+                 "r"(each[1]), "r"(each[2]), "r"(each[3]), "r"(int(never))
+                 : "memory");
+  }
+}
+
 // With `decodes`, each block is decoded while the tensor cores work on those before it.
 template <class Types, bool kFromZero = true, int kCount>
 DEVICE void start_panel(const Panel& panel, const Row (&rows)[2], bool decodes, PanelFragments& fragments,
@@ -134,10 +145,57 @@ DEVICE void multiply_while_adding(Ring& ring, int panels, Place at, const Reader
   scales.add(partial[1], kWidth - kPiece, sums[STRIPS - 1]);
 }
 
+// The same, but the next strip is fetched and decoded while the tensor cores work on this one.
+template <class Types, int kWidth>
+DEVICE void multiply_decoding_ahead(Ring& ring, int panels, Place at, const Reader& reader, const Rows& rows,
+                                    Sums& sums) {
+  constexpr int kPieces = kWidth > 128 ? 2 : 1, kPiece = kWidth / kPieces;
+  float partial[kPiece / 2];
+  PanelFragments fragments[2];
+  Panel panel;
+  wait_for_stage(ring);
+  panel.load(ring, 0, reader);
+#pragma unroll
+  for (int block = 0; block < kPanelBlocks; ++block) decode_block(panel, block, rows[0], fragments[0][block]);
+  while (true) {
+#pragma unroll
+    for (int turn = 0; turn < 2; ++turn) {
+      const int own = turn % STRIPS, next = (own + 1) % STRIPS;
+      const u32 tokens = ring.tokens(), empty = ring.empty();
+      const PanelScales scales(panel, ring, at);
+#pragma unroll
+      for (int piece = 0; piece < kPieces; ++piece) {
+        start_panel<Types>(panel, rows[own], false, fragments[turn], tokens + piece * kPiece * 128, at, partial);
+        if (piece == 0) {
+          if (next == 0) {
+            ring.advance();
+            if (--panels > 0) wait_for_stage(ring);  // after the last, this decodes bytes that nothing uses
+          }
+          panel.load(ring, next, reader);
+        }
+#pragma unroll
+        for (int block = 0; block < kPanelBlocks; ++block) {
+          if (piece == (kPieces > 1 && block >= XP_AHEAD)) {
+            decode_block(panel, block, rows[next], fragments[1 - turn][block]);
+            keep_here(fragments[1 - turn][block], panels < 0);
+          }
+        }
+        wgmma_wait<0>();
+        pin_registers(partial);
+        if (next == 0 && piece == kPieces - 1) release_stage(empty, at.lane);
+        scales.add(partial, piece * kPiece, sums[own]);
+      }
+      if (next == 0 && panels == 0) return;
+    }
+  }
+}
+
 template <class Types, int kWidth>
 DEVICE void multiply_by_panel(Ring& ring, int panels, Place at, const Reader& reader, const Rows& rows,
                               Sums& sums) {
-  if constexpr (XP_LOOP && kWidth >= 96) {
+  if constexpr (XP_LOOP == 2 && kWidth >= 64) {
+    multiply_decoding_ahead<Types, kWidth>(ring, panels, at, reader, rows, sums);
+  } else if constexpr (XP_LOOP == 1 && kWidth >= 96) {
     multiply_while_adding<Types, kWidth>(ring, panels, at, reader, rows, sums);
   } else {
     multiply_then_add<Types, kWidth>(ring, panels, at, reader, rows, sums);

@@ -30,6 +30,67 @@ DEVICE int lane_token(Place at, int run, int token) { return warp_token(at, run)
 
 // ---- The main loop, for the warpgroup's first kUsedRuns runs
 
+// What the product of a run and a pair of strips is multiplied by.
+struct ProductScales {
+  float strips[2], tokens[2] = {1, 1};
+
+  DEVICE ProductScales(const Ring& ring, Place at, int product) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      // The strips of a pair lie in one block, unless they are gate and up.
+      strips[i] = GATED || i == 0 ? load_shared_float(ring.strip_scales(product % kPairs * 2 + i)) : strips[0];
+      if constexpr (TOKEN_GROUP_SCALES)
+        tokens[i] = load_shared_float(ring.token_scales() + 4 * lane_token(at, product / kPairs, i));
+    }
+  }
+};
+
+// A warpgroup's adds must end while the other's products run. So all else is done during its own products.
+template <int kUsedRuns>
+DEVICE void multiply_runs2(Ring& ring, int panels, Place at, RunSums (&sums)[kRuns]) {
+  constexpr int kProducts = kUsedRuns * kPairs;
+  float partial[64];
+  wait_for_stage(ring);
+  ProductScales next(ring, at, 0);
+  u64 tokens = matrix_descriptor(ring.tokens() + at.row_group * kRunTokens * 128);
+  u64 weights = matrix_descriptor<0>(ring.strip(0), 8 * kPanelK, 128);
+  for (int left = panels - 1; left >= 0; --left) {
+    const u32 empty = ring.empty();
+#pragma unroll
+    for (int product = 0; product < kProducts; ++product) {
+      const int run = product / kPairs, pair = product % kPairs;
+      pin_registers(partial);
+      Turns::take(at);
+      wgmma_fence();
+#pragma unroll
+      for (int block = 0; block < kPanelBlocks; ++block) {
+        wgmma<E4m3>(partial, tokens + (run * ROW_GROUPS * kRunTokens * 128 + block * 32) / 16,
+                    weights + (2 * pair * kStripSlotBytes + block * 256) / 16, block > 0);
+      }
+      wgmma_commit();
+      Turns::pass(at);
+      float factors[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) factors[i] = next.strips[i / 2] * next.tokens[i % 2];
+      if (product == kProducts - 1) {
+        ring.advance();
+        tokens = matrix_descriptor(ring.tokens() + at.row_group * kRunTokens * 128);
+        weights = matrix_descriptor<0>(ring.strip(0), 8 * kPanelK, 128);
+        if (left > 0) wait_for_stage(ring);  // after the last, this reads scales that nothing uses
+      }
+      next = ProductScales(ring, at, (product + 1) % kProducts);
+      wgmma_wait<0>();
+      pin_registers(partial);
+      if (product == kProducts - 1) release_stage(empty, at.lane);
+#pragma unroll
+      for (int i = 0; i < 64; ++i) {
+        float& sum = sums[run][2 * pair + i / 32][i % 32];
+        sum = fmaf(partial[i], factors[i / 32 * 2 + i / 2 % 2], sum);
+      }
+    }
+  }
+}
+
 template <int kUsedRuns>
 DEVICE void multiply_runs(Ring& ring, int panels, Place at, RunSums (&sums)[kRuns]) {
   float partial[64];
@@ -83,7 +144,11 @@ DEVICE void multiply_used_runs(Ring& ring, int panels, int tokens, Place at, Run
     if (__any_sync(~0u, tokens <= ((kUsedRuns - 1) * ROW_GROUPS + at.row_group) * kRunTokens))
       return multiply_used_runs<kUsedRuns - 1>(ring, panels, tokens, at, sums);
   }
-  multiply_runs<kUsedRuns>(ring, panels, at, sums);
+  if constexpr (XP_LOOP == 2 && kUsedRuns > 0) {
+    multiply_runs2<kUsedRuns>(ring, panels, at, sums);
+  } else {
+    multiply_runs<kUsedRuns>(ring, panels, at, sums);
+  }
 }
 
 // ---- The epilogue
