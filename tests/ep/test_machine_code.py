@@ -54,7 +54,7 @@ def test_nvidia_code(entry, arch):
 
 @pytest.mark.skipif(shutil.which("ld.lld-22") is None, reason="needs clang-22 and lld-22")
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1250"])
-@pytest.mark.parametrize(("entry", "case"), [("dispatch", 2), ("combine", 0), ("expand", 1)])
+@pytest.mark.parametrize(("entry", "case"), [("dispatch", 2), ("dispatch", 4), ("combine", 0), ("expand", 1)])
 def test_amd_code(entry, case, arch):
     assembly, log = clang.build(source_of(entry, case), arch, "-S")
     code, has_tdm = assembly.decode(), arch == "gfx1250"

@@ -15,7 +15,7 @@ from moeyard.ep import connect, samples
 from moeyard.ep.ranks import combine_in_halves, dispatch_in_halves, run_experts
 
 FP8 = torch.float8_e4m3fn
-FORMATS = ["mxfp4", "mxfp8", "mxfp8_e5m2", "fp8_row"]
+FORMATS = ["mxfp4", "mxfp8", "mxfp8_e5m2", "fp8_row", "fp8_group"]
 SCATTER = {"combine_mode": "scatter"}
 
 
@@ -38,6 +38,21 @@ def test_options(kernels, make_ranks, make_batches, assert_like_torch, options):
     ranks = make_ranks(kernels, **options)
     for seed, sizes in enumerate([(10, 10, 10), (0, 3, 9)]):
         assert_like_torch(ranks, make_batches(ranks, sizes, seed))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"hidden": 2880}, {"hidden": 1280, "layout": "experts"}, {"hidden": 48, "dtype": torch.float32}],
+    ids=["a partial last group", "whole groups", "one short group"],
+)
+def test_fp8_groups(backend, make_ranks, make_batches, options):
+    ranks = make_ranks(backend, 1, dispatch_format="fp8_group", **options)
+    (batch,) = batches = make_batches(ranks, (5,))
+    batch.ids[:] = 0
+    batch.x[1, -1], batch.x[2, :40], batch.x[3] = torch.nan, 1000 * batch.x[2, :40], 0
+    (got,), expected = dispatch_in_halves(ranks, batches), my.quantize(batch.x, "fp8_group", backend="torch")
+    for actual, wanted in ((got.tokens.data, expected.data), (got.tokens.scales, expected.scales)):
+        assert torch.equal(actual.flatten(0, -2)[:5].view(torch.uint8), wanted.view(torch.uint8))
 
 
 @pytest.mark.parametrize("world", range(1, 9))
@@ -64,7 +79,9 @@ def test_the_largest_top_k(native, make_ranks, make_batches, assert_like_torch):
     assert_like_torch(ranks, make_batches(ranks))
 
 
-@pytest.mark.parametrize("options", samples.CASES[1:3], ids=["experts", "sorted"])
+@pytest.mark.parametrize(
+    "options", [*samples.CASES[1:3], samples.CASES[4]], ids=["experts", "sorted", "groups"]
+)
 def test_waves_of_64(native, device, make_ranks, make_batches, assert_like_torch, options):
     if device.type != "cpu":
         pytest.skip("the shim runs on a CPU")

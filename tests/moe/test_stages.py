@@ -56,7 +56,10 @@ def test_sort_skips_foreign_ids_and_keeps_repeats(
     assert_sorted(result, x, ids, here, tokens if count is None else min(max(count, 0), tokens))
 
 
-@pytest.mark.parametrize(("format", "beforehand"), [("fp8_row", False), ("fp8_row", True), ("mxfp4", False)])
+@pytest.mark.parametrize(
+    ("format", "beforehand"),
+    [("fp8_row", False), ("fp8_row", True), ("fp8_group", False), ("fp8_group", True), ("mxfp4", False)],
+)
 def test_sort_moves_quantized_rows_with_their_scales(device, backend, format, beforehand):
     x = torch.randn(5, 4256, dtype=torch.bfloat16, device=device)
     ids = torch.randint(-1, 3, (5, 2), device=device)
@@ -66,7 +69,7 @@ def test_sort_moves_quantized_rows_with_their_scales(device, backend, format, be
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("format", [None, "fp8_row"])
+@pytest.mark.parametrize("format", [None, "fp8_row", "fp8_group"])
 @pytest.mark.parametrize("tokens", [1, 700])
 def test_sort_can_list_each_rows_token_instead(device, tokens, format):
     x = torch.randn(tokens, 2880, dtype=torch.bfloat16, device=device)
@@ -79,7 +82,7 @@ def test_sort_can_list_each_rows_token_instead(device, tokens, format):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("tokens", "top_k", "experts", "format"),
-    [(3001, 8, 32, None), (700, 32, 1000, None), (999, 4, 70, "fp8_row")],
+    [(3001, 8, 32, None), (700, 32, 1000, None), (999, 4, 70, "fp8_row"), (999, 4, 70, "fp8_group")],
 )
 def test_sort_of_many_tokens(device, backend, tokens, top_k, experts, format):
     x = torch.randn(tokens, 7168, dtype=torch.bfloat16, device=device)

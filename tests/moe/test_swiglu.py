@@ -25,7 +25,10 @@ def test_a_limit_caps_the_gate_and_clamps_up(device, backend):
     assert my.swiglu(h, limit=10, backend=backend).tolist() == [[-100.0] * 8]
 
 
-@pytest.mark.parametrize(("format", "inner"), [("fp8_row", 2880), ("fp8_row", 4104), ("mxfp8", 64)])
+@pytest.mark.parametrize(
+    ("format", "inner"),
+    [("fp8_row", 2880), ("fp8_row", 4104), ("fp8_group", 704), ("fp8_group", 4104), ("mxfp8", 64)],
+)
 def test_quantized_output_has_the_bits_of_quantize(device, backend, format, inner):
     h = torch.randn(5, 2 * inner, dtype=torch.bfloat16, device=device)
     h[1], h[2, 3] = 0, torch.nan

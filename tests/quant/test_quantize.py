@@ -8,18 +8,18 @@ from moeyard.bench.quantize import measure
 from moeyard.formats.encode import SCALE_RULES, encode
 from moeyard.formats.numbers import FORMATS
 from moeyard.quant.rows import Rows, rows_of
-from moeyard.quant.samples import differing_share
+from moeyard.quant.samples import differing_share, on_the_cpu
 from moeyard.verify.sweep import checks
 
 
-def assert_matches_reference(x, format, backend, rule="floor"):
-    expected = encode(x.cpu(), format, rule)
-    assert differing_share(my.quantize(x, format, rule=rule, backend=backend), expected) == 0
+def assert_matches_reference(x, format, backend, **options):
+    actual = my.quantize(x, format, backend=backend, **options)
+    assert differing_share(actual, on_the_cpu(x, format, **options)) == 0
 
 
 def test_awkward_values_give_the_same_bits(device, backend):
     results = list(checks("quantize", device, backend))
-    assert len(results) == 39
+    assert len(results) == 60
     assert [check for check in results if not check.passed] == []
 
 
@@ -27,9 +27,8 @@ def test_awkward_values_give_the_same_bits(device, backend):
 def test_every_bf16_value(device, backend, format):
     values = torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(torch.bfloat16)
     # Neighbours share a scale, and values 16 apart span a few binades.
-    assert_matches_reference(
-        torch.cat([values, values.view(-1, 32, 16).mT.flatten()]).view(-1, 32), format, backend
-    )
+    x = torch.cat([values, values.view(-1, 32, 16).mT.flatten()])
+    assert_matches_reference(x.view(-1, max(FORMATS[format].block or 0, 32)), format, backend)
 
 
 @given(
@@ -39,7 +38,30 @@ def test_every_bf16_value(device, backend, format):
     rule=st.sampled_from(SCALE_RULES),
 )
 def test_any_shape(device, backend, leading, blocks, format, rule):
-    assert_matches_reference(torch.randn(*leading, 32 * blocks, device=device).half(), format, backend, rule)
+    x = torch.randn(*leading, 32 * blocks, device=device).half()
+    options = {"rule": rule} if format.startswith("mx") else {}
+    assert_matches_reference(torch.atleast_2d(x) if format == "fp8_block" else x, format, backend, **options)
+
+
+@pytest.mark.parametrize("format", ["fp8_group", "fp8_block"])
+def test_partial_blocks(device, backend, format):
+    x = torch.randn(2, 576, 704, device=device).bfloat16()
+    assert_matches_reference(x if x.is_cuda or backend == "torch" else x[:, :136, :192], format, backend)
+
+
+@pytest.mark.parametrize("shape", [(), (3, 1, 1), (5, 1), (3, 5, 1)], ids=str)
+def test_a_given_global_scale_broadcasts_and_is_copied(device, backend, shape):
+    x, factor = torch.randn(3, 5, 48, device=device), torch.rand(shape, device=device) / 100
+    assert_matches_reference(x, "nvfp4", backend, global_scale=factor)
+    kept = my.quantize(x, "nvfp4", global_scale=factor, backend=backend).global_scale
+    assert torch.equal(kept, factor) and kept.data_ptr() != factor.data_ptr()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_int4_scales_follow_the_input(dtype):
+    for group_size, scales in ((None, 8), (64, 4), (128, 2)):
+        q = my.quantize(torch.ones(256, dtype=dtype), "int4", group_size=group_size)
+        assert (len(q.scales), q.scales.dtype) == (scales, dtype if dtype.itemsize == 2 else torch.bfloat16)
 
 
 VIEWS = {
@@ -52,7 +74,7 @@ VIEWS = {
 }
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "fp8_row"])
+@pytest.mark.parametrize("format", ["mxfp4", "fp8_row", "fp8_group", "fp8_block", "nvfp4"])
 @pytest.mark.parametrize("view", VIEWS)
 def test_views_amid_nan(device, backend, view, format):
     memory = torch.full((8192,), torch.nan, dtype=torch.bfloat16, device=device)
@@ -76,8 +98,9 @@ def test_a_row_longer_than_any_tile(device, backend):
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize("columns", [1, 77])
-def test_fp8_rows_of_any_length(device, backend, columns):
-    assert_matches_reference(torch.randn(5, columns, device=device), "fp8_row", backend)
+@pytest.mark.parametrize("format", ["fp8_row", "fp8_group", "fp8_block"])
+def test_fp8_rows_of_any_length(device, backend, format, columns):
+    assert_matches_reference(torch.randn(5, columns, device=device), format, backend)
 
 
 def test_a_parameter_is_read_and_left_alone(device, backend):
@@ -94,7 +117,17 @@ def test_a_parameter_is_read_and_left_alone(device, backend):
         (torch.ones(()), "fp8_row", {}, ValueError, "x has no axes"),
         (torch.ones(32).double(), "mxfp4", {}, TypeError, "x has dtype torch.float64"),
         ([1.0] * 32, "mxfp4", {}, TypeError, "x is a list"),
-        (torch.ones(32), "int4", {}, ValueError, "format is 'int4'"),
+        (torch.ones(32), "int3", {}, ValueError, "format is 'int3'"),
+        (torch.ones(32), "fp8_block", {}, ValueError, "x has one axis"),
+        (torch.ones(24), "nvfp4", {}, ValueError, "multiple of 16"),
+        (torch.ones(96), "int4", {"group_size": 64}, ValueError, "multiple of 64"),
+        (torch.ones(96), "int4", {"group_size": 48}, ValueError, "group_size is 48; .* 32, 64, 128"),
+        (torch.ones(96), "int4", {"group_size": 0}, ValueError, "group_size is 0"),
+        (torch.ones(128), "fp8_group", {"group_size": 64}, ValueError, "fp8_group has no choice"),
+        (torch.ones(32), "nvfp4", {"rule": "rceil"}, ValueError, "rule is 'rceil', but nvfp4"),
+        (torch.ones(32), "mxfp4", {"global_scale": torch.ones(())}, ValueError, "mxfp4 has none"),
+        (torch.ones(32), "nvfp4", {"global_scale": 0.5}, TypeError, "global_scale is a float"),
+        (torch.ones(2, 32), "nvfp4", {"global_scale": torch.ones(2)}, ValueError, r"broadcasts to \[2, 1\]"),
         (torch.ones(32), "mxfp4", {"rule": "round"}, ValueError, "rule is 'round'"),
         (torch.ones(32), "mxfp4", {"backend": "cuda"}, ValueError, "backend is 'cuda'"),
     ],
@@ -110,7 +143,7 @@ def test_the_benchmark_checks_what_it_times():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", ["mxfp4", "fp8_row"])
+@pytest.mark.parametrize("format", ["mxfp4", "fp8_row", "fp8_group", "fp8_block", "nvfp4", "int4"])
 def test_a_graph_replays_on_new_values(device, backend, format):
     x = torch.randn(33, 2880, device=device).bfloat16()
     my.quantize(x, format, backend=backend)
@@ -123,7 +156,7 @@ def test_a_graph_replays_on_new_values(device, backend, format):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", ["mxfp8", "fp8_row"])
+@pytest.mark.parametrize("format", ["mxfp8", "fp8_row", "fp8_group"])
 @pytest.mark.parametrize("backend", ["triton", pytest.param("native", marks=pytest.mark.hopper)])
 def test_offsets_past_32_bits(device, backend, format):
     x = torch.randn(4096, device=device).bfloat16().expand(2**19 + 3, 4096)

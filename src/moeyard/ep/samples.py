@@ -34,6 +34,7 @@ CASES: tuple[dict[str, Any], ...] = (
     {"layout": "experts", "dispatch_format": "fp8_row", "combine_wire": "fp8"},
     {"layout": "sorted", "dispatch_format": "mxfp4", "combine_mode": "scatter"},
     {"dtype": torch.float16, "dispatch_format": "mxfp8", "combine_dtype": FP8},
+    {"layout": "sorted", "dispatch_format": "fp8_group"},
 )
 _LIMITS = {torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 5e-3, FP8: 7e-2}
 

@@ -34,13 +34,26 @@ def encode(x: torch.Tensor, format: str, rule: str = "floor") -> QuantizedTensor
 def find_global_scale(result: QuantizedTensor, x: torch.Tensor) -> None:
     """Writes the factor at which each matrix's largest finite magnitude takes the largest block scale."""
     format, factors = result.record, result.global_scale
-    assert factors is not None and format.scale is not None
-    largest = torch.zeros_like(factors).view(-1)
+    assert factors is not None
+    largest = torch.zeros_like(factors)
     if x.numel():
-        for index, matrix in enumerate(x.detach().reshape(len(largest), -1)):
-            largest[index] = matrix.abs().nan_to_num_(0, 0).amax()
-    scales = _divided(largest, format.element.largest * format.scale.largest)
+        chunks = x.detach().reshape(-1, x.shape[-1]).split(_rows_at_once(x, 1))
+        of_rows = torch.cat([rows.abs().nan_to_num_(0, 0).amax(-1) for rows in chunks])
+        largest = of_rows.view(factors.numel(), -1).amax(-1).float()
+    scales = _divided(largest, largest_product(format))
     factors.copy_(scales.clamp_(min=SMALLEST_GLOBAL_SCALE).view_as(factors))
+
+
+def largest_product(format: Format) -> float:
+    """Of an element and a block's scale."""
+    assert format.scale is not None
+    return format.element.largest * format.scale.largest
+
+
+def half_scale_range(format: Format) -> tuple[float, float]:
+    """The bounds of an INT4 scale. Above the second, the lowest code would stand for an infinity."""
+    assert format.scale is not None
+    return max(2.0**format.scale.least_exponent, SMALLEST_ROW_SCALE), format.scale.largest / INT4_ZERO
 
 
 def encode_into(result: QuantizedTensor, x: torch.Tensor, rule: str) -> QuantizedTensor:
@@ -58,7 +71,7 @@ def encode_into(result: QuantizedTensor, x: torch.Tensor, rule: str) -> Quantize
     factors = None
     if result.global_scale is not None:
         factors = result.global_scale.expand(*x.shape[:-1], 1).reshape(len(matrices), height, 1)
-    step = max((_CPU_CHUNK if x.is_cpu else _GPU_CHUNK) // (columns * target.block_rows), 1)
+    step = _rows_at_once(x, target.block_rows)
     for index, first in itertools.product(range(len(matrices)), range(0, scales.shape[1], step)):
         rows = index, slice(first * target.block_rows, (first + step) * target.block_rows)
         factor = None if factors is None else factors[rows]
@@ -66,22 +79,29 @@ def encode_into(result: QuantizedTensor, x: torch.Tensor, rule: str) -> Quantize
     return result
 
 
-def empty_quantized(shape: Sequence[int], format: str, device: torch.device) -> QuantizedTensor:
+def empty_quantized(
+    shape: Sequence[int], format: str, device: torch.device, global_shape: Sequence[int] | None = None
+) -> QuantizedTensor:
     """A dense QuantizedTensor of `shape` elements, with nothing written to it."""
     return allocate_quantized(
-        shape, format, lambda size, dtype: torch.empty(size, dtype=dtype, device=device)
+        shape, format, lambda size, dtype: torch.empty(size, dtype=dtype, device=device), global_shape
     )
 
 
 def allocate_quantized(
-    shape: Sequence[int], format: str, empty: Callable[[Sequence[int], torch.dtype], torch.Tensor]
+    shape: Sequence[int],
+    format: str,
+    empty: Callable[[Sequence[int], torch.dtype], torch.Tensor],
+    global_shape: Sequence[int] | None = None,
 ) -> QuantizedTensor:
-    """`format` is a record's key. Each matrix gets one global scale, if the format has them."""
+    """`format` is a record's key. If it has global scales, by default each matrix gets one."""
     target = ALL_FORMATS.get(format) or format_named(format)
     *leading, columns = shape
     data = empty((*leading, target.data_width(columns)), target.data_dtype)
     scales = empty(target.scale_shape(shape), target.scale_dtype)
-    factors = empty((*shape[:-2], 1, 1)[-len(shape) :], torch.float32) if target.has_global_scale else None
+    if global_shape is None:
+        global_shape = (*shape[:-2], 1, 1)[-len(shape) :]
+    factors = empty(global_shape, torch.float32) if target.has_global_scale else None
     return QuantizedTensor(data, scales, target.name, global_scale=factors)
 
 
@@ -118,6 +138,11 @@ def encode_elements(values: torch.Tensor, element: Element) -> torch.Tensor:
     return _pack_nibbles(signs.bitwise_or_(codes.to(torch.int32)))
 
 
+def _rows_at_once(x: torch.Tensor, block_rows: int) -> int:
+    """In rows of blocks."""
+    return max((_CPU_CHUNK if x.is_cpu else _GPU_CHUNK) // (x.shape[-1] * block_rows), 1)
+
+
 def _pack_nibbles(codes: torch.Tensor) -> torch.Tensor:
     pairs = codes.to(torch.uint8).contiguous().view(torch.int16)
     return (pairs >> 4).bitwise_or_(pairs).to(torch.uint8)
@@ -135,7 +160,9 @@ def _encode_rows(
     blocks = values.reshape(-1, format.block_rows, values.shape[1] // block, block)
     largest = blocks.abs().amax(dim=(1, 3), keepdim=True)
     is_finite = largest < math.inf
-    factors = None if factors is None else factors[..., None, None]
+    if factors is not None:
+        factors = factors[..., None, None]
+        is_finite &= (factors >= SMALLEST_GLOBAL_SCALE) & (factors < math.inf)
     scaled, scales = _SCALERS[format.scale](_Blocks(blocks, largest, is_finite, factors), format, rule)
     codes = encode_elements(scaled.where(is_finite, 0), format.element)
     return codes.reshape(len(values), -1)[:height, : format.data_width(columns)], scales[:, 0, :, 0]
@@ -167,9 +194,7 @@ def _scale_by_fp32(blocks: _Blocks, format: Format, rule: str) -> tuple[torch.Te
 
 def _scale_by_half(blocks: _Blocks, format: Format, rule: str) -> tuple[torch.Tensor, torch.Tensor]:
     """The 16 codes span from minus to plus the largest magnitude, as in compressed-tensors."""
-    assert format.scale is not None
-    least = max(2.0**format.scale.least_exponent, SMALLEST_ROW_SCALE)
-    scales = _divided(blocks.largest, format.element.largest + 0.5).clamp_(least, format.scale.largest)
+    scales = _divided(blocks.largest, format.element.largest + 0.5).clamp_(*half_scale_range(format))
     scales = scales.to(format.scale_dtype)
     return blocks.values / scales.float(), torch.where(blocks.is_finite, scales, math.nan)
 

@@ -7,8 +7,10 @@ import triton
 import triton.language as tl
 
 from moeyard.formats import triton_facts as facts
+from moeyard.formats.encode import SMALLEST_GLOBAL_SCALE
 
 _INFINITY_BITS = tl.constexpr(0x7F800000)
+_SMALLEST_GLOBAL_SCALE = tl.constexpr(SMALLEST_GLOBAL_SCALE)
 
 
 @triton.jit
@@ -44,7 +46,7 @@ def encode_mx(x: tl.tensor, scale_offset: tl.tensor, format: tl.constexpr) -> tu
 
 @triton.jit
 def row_scale(largest: tl.tensor) -> tl.tensor:
-    """The "fp8_row" scale of rows with these largest `magnitude_bits`."""
+    """The fp32 scale of E4M3 rows, groups or blocks with these largest `magnitude_bits`."""
     quotient = tl.div_rn(largest.to(tl.float32, bitcast=True), 448.0)
     normal = tl.maximum(quotient.to(tl.int32, bitcast=True), 1 << 23)
     return tl.where(largest < _INFINITY_BITS, normal, 0x7FC00000).to(tl.float32, bitcast=True)
@@ -52,7 +54,7 @@ def row_scale(largest: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def encode_row(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """The "fp8_row" bytes of fp32 `x`, as uint8. `scale` broadcasts against it."""
+    """The E4M3 bytes of fp32 `x`, as uint8. `scale` broadcasts against it."""
     # One correction by the exact remainder gives the correctly rounded quotient. Dividing by the
     # scale's exponent first keeps that remainder from underflowing.
     exponent = scale.to(tl.int32, bitcast=True) & _INFINITY_BITS
@@ -63,6 +65,58 @@ def encode_row(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
     quotient = tl.fma(tl.fma(estimate, -mantissa, size), inverse, estimate)
     codes = _round_magnitude(quotient, 4, 3, 448.0) | _sign(x, 7)
     return tl.where(scale == scale, codes, 0).to(tl.uint8)
+
+
+@triton.jit
+def encode_groups(x: tl.tensor, format: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The "fp8_group" bytes and scales of fp32 `x` [rows, columns], which may be narrower than a group."""
+    rows: tl.constexpr = x.shape[0]
+    columns: tl.constexpr = x.shape[1]
+    count: tl.constexpr = (columns + facts.block_size(format) - 1) // facts.block_size(format)
+    groups = tl.reshape(x, [rows, count, columns // count])
+    scales = row_scale(tl.max(magnitude_bits(groups), axis=2))
+    return tl.reshape(encode_row(groups, scales[:, :, None]), [rows, columns]), scales
+
+
+@triton.jit
+def encode_nvfp4(x: tl.tensor, global_scales: tl.tensor, format: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The data bytes and the scale bytes of fp32 `x` [rows, columns], under `global_scales` [rows, 1]."""
+    blocks = tl.reshape(x, [x.shape[0], x.shape[1] // facts.block_size(format), facts.block_size(format)])
+    largest = tl.max(magnitude_bits(blocks), axis=2)
+    is_usable = (global_scales >= _SMALLEST_GLOBAL_SCALE) & (magnitude_bits(global_scales) < _INFINITY_BITS)
+    is_finite = (largest < _INFINITY_BITS) & is_usable
+    wanted = tl.div_rn(tl.div_rn(largest.to(tl.float32, bitcast=True), 6.0), global_scales)
+    scales = tl.maximum(_round_magnitude(wanted, 4, 3, 448.0), 1)
+    normal = ((scales << 20) + ((127 - 7) << 23)).to(tl.float32, bitcast=True)
+    divisors = tl.where(scales < 8, scales.to(tl.float32) * (1 / 512), normal) * global_scales
+    codes = _round(tl.div_rn(blocks, divisors[:, :, None]), 2, 1, 6.0)
+    data = _pack_nibbles(tl.where(is_finite[:, :, None], codes, 0))
+    return data, tl.where(is_finite, scales, 0x7F).to(tl.uint8)
+
+
+@triton.jit
+def encode_int4(
+    x: tl.tensor, least: tl.tensor, most: tl.tensor, scale_dtype: tl.constexpr, format: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The data bytes and the scales of fp32 `x` [rows, columns]. `half_scale_range` gives their bounds."""
+    groups = tl.reshape(x, [x.shape[0], x.shape[1] // facts.block_size(format), facts.block_size(format)])
+    largest = tl.max(magnitude_bits(groups), axis=2)
+    is_finite = largest < _INFINITY_BITS
+    wanted = tl.div_rn(largest.to(tl.float32, bitcast=True), 7.5)
+    scales = tl.minimum(tl.maximum(wanted, least), most).to(scale_dtype)
+    quotients = tl.where(is_finite[:, :, None], tl.div_rn(groups, scales.to(tl.float32)[:, :, None]), 0.0)
+    # Adding 2^23 rounds to a whole number, and leaves that in the low bits.
+    codes = (tl.minimum(tl.maximum(quotients, -8.0), 7.0) + (2.0**23 + 8)).to(tl.int32, bitcast=True) & 15
+    nan: tl.constexpr = 0x7E00 if scale_dtype == tl.float16 else 0x7FC0
+    bits = tl.where(is_finite, scales.to(tl.int16, bitcast=True), nan).to(tl.int16)
+    return _pack_nibbles(codes), bits.to(scale_dtype, bitcast=True)
+
+
+@triton.jit
+def _pack_nibbles(codes: tl.tensor) -> tl.tensor:
+    """[rows, blocks, codes] to uint8 [rows, bytes]."""
+    low, high = tl.split(tl.reshape(codes, [codes.shape[0], codes.shape[1] * codes.shape[2] // 2, 2]))
+    return (low + high * 16).to(tl.uint8)
 
 
 @triton.jit

@@ -47,3 +47,8 @@ def has_e8m0_scales(format: str) -> bool:
 @triton.constexpr_function
 def has_row_scale(format: str) -> bool:
     return numbers.ALL_FORMATS[format].has_row_scale
+
+
+@triton.constexpr_function
+def has_fp32_scales(format: str) -> bool:
+    return numbers.ALL_FORMATS[format].scale is elements.FP32

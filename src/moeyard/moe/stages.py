@@ -5,6 +5,7 @@ import importlib
 
 import torch
 
+from moeyard.formats.elements import FP32
 from moeyard.formats.encode import allocate_quantized
 from moeyard.formats.numbers import FORMATS
 from moeyard.formats.tensor import QuantizedTensor
@@ -164,7 +165,7 @@ def weighted_sum(
 
 
 def _quantizes_itself(backend: str, format: str) -> bool:
-    return backend == "native" and FORMATS[format].has_row_scale
+    return backend == "native" and FORMATS[format].scale is FP32
 
 
 def _launch(plan: Plan, backend: str, stage: str, *arguments: object) -> None:

@@ -1,1 +1,1 @@
-"""Quantizing tensors to the MX formats and to row-scaled fp8."""
+"""Quantizing tensors to the number formats."""

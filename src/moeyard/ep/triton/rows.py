@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from moeyard.ep.triton.protocol import aligned_pointer, pointer
-from moeyard.formats.triton_encode import encode_mx, encode_row, magnitude_bits, row_scale
-from moeyard.formats.triton_facts import has_row_scale
+from moeyard.formats.triton_encode import encode_groups, encode_mx, encode_row, magnitude_bits, row_scale
+from moeyard.formats.triton_facts import block_size, has_fp32_scales, has_row_scale
 
 _SCALES_AT_ONCE = tl.constexpr(64)
 
@@ -92,10 +92,12 @@ def quantize_pieces(
         if has_row_scale(C.FORMAT):
             data = encode_row(x, scale)
         else:
-            data, scales = encode_mx(x, C.SCALE_OFFSET, C.FORMAT)
-            store_unaligned(
-                scale_targets, piece * (step // 32) + tl.arange(0, step // 32), C.HIDDEN // 32, scales
-            )
+            if has_fp32_scales(C.FORMAT):
+                data, scales = encode_groups(x, C.FORMAT)
+            else:
+                data, scales = encode_mx(x, C.SCALE_OFFSET, C.FORMAT)
+            blocks = piece * scales.shape[1] + tl.arange(0, scales.shape[1])
+            store_unaligned(scale_targets, blocks, (C.HIDDEN - 1) // block_size(C.FORMAT) + 1, scales)
         columns = piece * data.shape[1] + tl.arange(0, data.shape[1])
         store_tiles(targets, columns, C.HIDDEN * data.shape[1] // step, data)
 

@@ -1,6 +1,6 @@
 // The gated activation. A block holds a whole row, so that it can quantize it too.
 //
-// Macros: VECTORS (of an output row, for each thread), QUANTIZE (to "fp8_row"), TYPE.
+// Macros: VECTORS (of an output row, for each thread), QUANTIZE (a Quantizing), TYPE.
 #include "rows.cuh"
 
 struct SwigluParams {
@@ -60,7 +60,17 @@ extern "C" __global__ void __launch_bounds__(512) moe_swiglu(const __grid_consta
     }
 
     const i64 out_row = group * p.capacity + row;
-    if constexpr (QUANTIZE) {
+    if constexpr (QUANTIZE == kByGroup) {
+#pragma unroll
+      for (int held = 0; held < VECTORS; ++held) {
+        const int column = held * blockDim.x + threadIdx.x;
+        const Floats part = results[held].widened(TYPE);
+        const quant::RowScale scale = group_scale(part);
+        if (column >= p.row_vectors) continue;
+        store_in_group(p.out, p.out_scales, out_row, p.row_vectors, column, scale.encode(part.values),
+                       scale.value);
+      }
+    } else if constexpr (QUANTIZE == kByRow) {
       share_largest(results, TYPE, largest_by_warp[turn]);
       __syncthreads();  // every warp has shared its largest magnitude
       const quant::RowScale scale = row_scale(largest_by_warp[turn]);

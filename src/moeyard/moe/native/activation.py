@@ -7,14 +7,21 @@ import torch
 
 from moeyard.matmul.api import Activations
 from moeyard.matmul.space import Gate
-from moeyard.moe.native.rows import VECTOR_ELEMENTS, block_for_row, float_type, is_int64, row_blocks
+from moeyard.moe.native.rows import (
+    VECTOR_ELEMENTS,
+    block_for_row,
+    float_type,
+    is_int64,
+    quantizing,
+    row_blocks,
+)
 from moeyard.moe.spec import data_and_scales
 from moeyard.runtime.cpp.source import KernelSource
 from moeyard.runtime.plan import Geometry, Plan
 
 
 @functools.cache
-def source(vectors: int, quantize: bool, type: int) -> KernelSource:
+def source(vectors: int, quantize: int, type: int) -> KernelSource:
     path = Path(__file__).with_suffix(".cuh")
     return KernelSource.of(path, "moe_swiglu", VECTORS=vectors, QUANTIZE=quantize, TYPE=type)
 
@@ -43,4 +50,4 @@ def swiglu(
     # Groups are uneven, so each gets enough blocks to fill a good part of the device alone.
     blocks = row_blocks(capacity, threads * min(groups, 4), plan.info)
     geometry = Geometry((blocks, groups), threads, overlap=True)
-    plan.launch(source(vectors, scales is not None, float_type(h)), params, geometry)
+    plan.launch(source(vectors, quantizing(h, out), float_type(h)), params, geometry)

@@ -8,6 +8,8 @@ using namespace elements;
 
 constexpr u32 kWholeWarp = ~0u;
 
+enum Quantizing { kNotAtAll, kByRow, kByGroup };  // as `quantizing` of rows.py gives it
+
 // Loads `values[position(i)]` for each i. Branching once on the type keeps all the loads in flight.
 template <int kCount, class Position>
 DEVICE void load_floats(float (&loaded)[kCount], const void* values, int type, Position position) {
@@ -73,4 +75,24 @@ DEVICE void share_largest(const Vector (&vectors)[kVectors], int type, u32* larg
 DEVICE quant::RowScale row_scale(const u32* largest_by_warp) {
   const int lane = threadIdx.x % 32;
   return quant::RowScale(__reduce_max_sync(kWholeWarp, lane < blockDim.x / 32 ? largest_by_warp[lane] : 0));
+}
+
+// ---- Quantizing a group, which neighbouring lanes hold. The whole warp takes part, with zeros past the row
+
+DEVICE quant::RowScale group_scale(const Floats& part) {
+  u32 largest = quant::largest_magnitude(part.values);
+#pragma unroll
+  for (int distance = 1; distance < quant::kPiecesInGroup; distance *= 2) {
+    largest = max(largest, __shfl_xor_sync(kWholeWarp, largest, distance));
+  }
+  return quant::RowScale(largest);
+}
+
+// Stores a thread's codes in a dense "fp8_group" tensor. The first lane of a group stores its scale too.
+DEVICE void store_in_group(void* data, void* scales, i64 row, int row_vectors, int column, u64 codes,
+                           float scale) {
+  static_cast<u64*>(data)[row * row_vectors + column] = codes;
+  if (column % quant::kPiecesInGroup != 0) return;
+  static_cast<float*>(
+      scales)[row * ceil_div(row_vectors, quant::kPiecesInGroup) + column / quant::kPiecesInGroup] = scale;
 }

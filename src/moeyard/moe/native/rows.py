@@ -3,6 +3,8 @@
 import torch
 
 from moeyard.formats.elements import DTYPE_CODES
+from moeyard.formats.tensor import QuantizedTensor
+from moeyard.matmul.api import Activations
 from moeyard.runtime.arithmetic import ceil_div, round_up
 from moeyard.runtime.device import DeviceInfo
 
@@ -14,6 +16,13 @@ THREADS_PER_SM = 2048
 
 def float_type(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else DTYPE_CODES[tensor.dtype]
+
+
+def quantizing(source: Activations, target: Activations) -> int:
+    """The `Quantizing` that makes `target` of `source`: none, to "fp8_row", or to "fp8_group"."""
+    if isinstance(source, QuantizedTensor) or not isinstance(target, QuantizedTensor):
+        return 0
+    return 1 if target.record.has_row_scale else 2
 
 
 def is_int64(indices: torch.Tensor | None) -> bool:

@@ -5,7 +5,7 @@
 // Without, it reads each of its tokens once, and writes it to the row of each of its experts. With few
 // tokens, the blocks along y share those writes.
 //
-// Macros: VECTORS (of a row, for each thread), QUANTIZE (to "fp8_row"), TYPE (what is quantized),
+// Macros: VECTORS (of a row, for each thread), QUANTIZE (a Quantizing), TYPE (what is quantized),
 // MAPPED (ids go through `expert_map`), MAX_EXPERTS.
 #include "rows.cuh"
 
@@ -94,8 +94,15 @@ DEVICE int claim_row(int expert, int* next_row) {
 DEVICE void write_rows(const SortParams& p, const Token& part, int token, const int* rows,
                        const u32* largest_by_warp) {
   u64 codes[VECTORS];
-  float scale = 0;
-  if constexpr (QUANTIZE) {
+  float scale = 0, group_scales[VECTORS];
+  if constexpr (QUANTIZE == kByGroup) {
+#pragma unroll
+    for (int held = 0; held < VECTORS; ++held) {
+      const Floats floats = part.vectors[held].widened(TYPE);
+      const quant::RowScale encoder = group_scale(floats);
+      codes[held] = encoder.encode(floats.values), group_scales[held] = encoder.value;
+    }
+  } else if constexpr (QUANTIZE == kByRow) {
     const quant::RowScale encoder = row_scale(largest_by_warp);
     scale = encoder.value;
 #pragma unroll
@@ -109,13 +116,15 @@ DEVICE void write_rows(const SortParams& p, const Token& part, int token, const 
     for (int held = 0; held < VECTORS; ++held) {
       const int column = held * blockDim.x + threadIdx.x;
       if (column >= p.row_vectors) continue;
-      if constexpr (QUANTIZE) {
+      if constexpr (QUANTIZE == kByGroup) {
+        store_in_group(p.rows, p.row_scales, row, p.row_vectors, column, codes[held], group_scales[held]);
+      } else if constexpr (QUANTIZE == kByRow) {
         static_cast<u64*>(p.rows)[row * p.row_vectors + column] = codes[held];
       } else {
         static_cast<Vector*>(p.rows)[row * p.row_vectors + column] = part.vectors[held];
       }
     }
-    if (QUANTIZE && threadIdx.x == 0) static_cast<float*>(p.row_scales)[row] = scale;
+    if (QUANTIZE == kByRow && threadIdx.x == 0) static_cast<float*>(p.row_scales)[row] = scale;
   }
   for (int byte = threadIdx.x; byte < p.scale_bytes; byte += blockDim.x) {
     const u8 value = p.x_scales[static_cast<i64>(token) * p.scale_bytes + byte];
@@ -174,7 +183,7 @@ extern "C" __global__ void __launch_bounds__(512) moe_sort(const __grid_constant
       if (threadIdx.x < p.top_k && blockIdx.y == 0) p.positions[token * p.top_k + threadIdx.x] = row;
       if (p.sources && row >= 0) p.sources[row] = token;
     }
-    if constexpr (QUANTIZE) share_largest(part.vectors, TYPE, largest_by_warp[turn]);
+    if constexpr (QUANTIZE == kByRow) share_largest(part.vectors, TYPE, largest_by_warp[turn]);
     __syncthreads();  // shares the token's rows and its largest magnitudes
     write_rows(p, part, token, rows[turn], largest_by_warp[turn]);
   }

@@ -7,7 +7,7 @@ import torch
 
 from moeyard.matmul.api import Activations
 from moeyard.matmul.weight import MAX_EXPERTS
-from moeyard.moe.native.rows import VECTOR_BYTES, block_for_row, float_type, is_int64
+from moeyard.moe.native.rows import VECTOR_BYTES, block_for_row, float_type, is_int64, quantizing
 from moeyard.moe.spec import SortedRows, data_and_scales
 from moeyard.runtime.cpp.source import KernelSource
 from moeyard.runtime.plan import Geometry, Plan
@@ -17,7 +17,7 @@ LEAST_THREADS = 256  # for that count
 
 
 @functools.cache
-def source(vectors: int, quantize: bool, type: int, mapped: bool = False) -> KernelSource:
+def source(vectors: int, quantize: int, type: int, mapped: bool = False) -> KernelSource:
     path = Path(__file__).with_suffix(".cuh")
     return KernelSource.of(
         path,
@@ -42,7 +42,7 @@ def sort_by_expert(
     tokens, top_k = topk_ids.shape
     data, scales = data_and_scales(x)
     rows, row_scales = data_and_scales(result.rows)
-    quantize = scales is None and row_scales is not None
+    quantize = quantizing(x, result.rows)
     row_vectors = data.shape[1] * data.element_size() // VECTOR_BYTES
     threads, vectors = block_for_row(row_vectors)
     if result.rows is x:

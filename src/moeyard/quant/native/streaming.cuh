@@ -1,34 +1,10 @@
-// Quantizes at the speed of memory: each thread has several 16-byte loads in flight before it uses any.
+// Quantizes to the MX formats and "fp8_row" at the speed of memory: each thread has several 16-byte loads in
+// flight before it uses any.
 //
-// Macros: INPUT (an element type), OUT_* (a format), PIECES (loads in flight, for each thread).
-#include "hopper.cuh"
-#include "quantize.cuh"
+// Macros: those of pieces.cuh, and PIECES (loads in flight, for each thread).
+#include "pieces.cuh"
 
-using namespace elements;
-using quant::kPiece;
-
-constexpr Element kInput = Element(INPUT);
-using Out = Format<OUT_ELEMENT, OUT_SCALE, OUT_BLOCK>;
 static_assert(quant::kTakesMxScale<Out> || quant::kTakesRowScale<Out>, "this format has no encoder");
-
-constexpr int kPieceWords = kPiece * kBytesOf<kInput> / 4;
-
-struct alignas(16) Piece {
-  u32 words[kPieceWords];
-
-  DEVICE void widen(float (&values)[kPiece]) const {
-#pragma unroll
-    for (int i = 0; i < kPiece; ++i) {
-      if constexpr (kInput == kBf16) {
-        values[i] = float_of(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
-      } else if constexpr (kInput == kFp16) {
-        values[i] = fp16_to_float(words[i / 2] >> i % 2 * 16);
-      } else {
-        values[i] = float_of(words[i % kPieceWords]);
-      }
-    }
-  }
-};
 
 struct Params {
   const void* x;
@@ -42,16 +18,6 @@ struct Params {
   int scale_offset;
 };
 
-DEVICE const Piece* row_start(const Params& p, u32 row) {
-  const char* start = static_cast<const char*>(p.x);
-#pragma unroll 1
-  for (int axis = 0; axis < p.axes - 1; ++axis) {
-    start += row % p.sizes[axis] * p.byte_strides[axis];
-    row /= p.sizes[axis];
-  }
-  return reinterpret_cast<const Piece*>(start + row * p.byte_strides[p.axes - 1]);
-}
-
 // The pieces of a span of `length` that fall to this thread, with zeros past its end.
 DEVICE void load_span(Piece (&pieces)[PIECES], const Piece* span, int length) {
 #pragma unroll
@@ -64,13 +30,6 @@ DEVICE void load_span(Piece (&pieces)[PIECES], const Piece* span, int length) {
 
 DEVICE int span_length(const Params& p, i64 first) {
   return min(p.row_length - first, i64{PIECES} * blockDim.x);
-}
-
-DEVICE void start_after_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  let_next_kernel_start();
-  wait_for_previous_kernel();
-#endif
 }
 
 // A thread block takes one span of one row. Four neighbouring lanes share an MX block.
@@ -104,15 +63,6 @@ extern "C" __global__ void quantize_mx(const __grid_constant__ Params p) {
     }
     if (threadIdx.x % quant::kPiecesInBlock == 0) scales[index / quant::kPiecesInBlock] = scale.byte;
   }
-}
-
-DEVICE u32 largest_in_warp(u32 value) {
-#if __CUDA_ARCH__ >= 800
-  return __reduce_max_sync(~0u, value);
-#else
-  for (int lanes = 16; lanes; lanes /= 2) value = max(value, __shfl_xor_sync(~0u, value, lanes));
-  return value;
-#endif
 }
 
 // A thread block takes one row. It keeps the last span in registers, and reads any others twice.

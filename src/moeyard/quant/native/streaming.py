@@ -9,6 +9,7 @@ from moeyard.formats.elements import DTYPE_CODES
 from moeyard.formats.encode import scale_offset
 from moeyard.formats.numbers import format_named
 from moeyard.formats.tensor import QuantizedTensor
+from moeyard.quant.native.pieces import row_params
 from moeyard.quant.rows import PIECE, Rows
 from moeyard.runtime.arithmetic import ceil_div, round_up
 from moeyard.runtime.cpp.source import KernelSource
@@ -36,14 +37,9 @@ def launch(plan: Plan, x: torch.Tensor, rows: Rows, out: QuantizedTensor, rule: 
         round_up(ceil_div(row_length, PIECES), 32), MX_THREADS if format.block else MOST_ROW_THREADS
     )
     blocks_per_row = ceil_div(row_length, threads * PIECES) if format.block else 1
-    params = {
-        "x": x,
+    params = row_params(x, rows) | {
         "data": out.data,
         "scales": out.scales,
-        "row_length": row_length,
-        "byte_strides": [stride * x.element_size() for stride in rows.strides],
-        "sizes": rows.sizes,
-        "axes": len(rows.sizes),
         "blocks_per_row": blocks_per_row,
         "scale_offset": scale_offset(format, rule),
     }

@@ -18,7 +18,7 @@ OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
 
 
 @triton.jit
-def _row_starts(row: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
+def row_starts(row: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
     start = tl.zeros_like(row)
     for axis in tl.static_range(len(sizes) - 1):
         start += row % sizes[axis] * strides[axis]
@@ -45,7 +45,7 @@ def quantize_mx_kernel(
     first = (tl.program_id(0) % spans).to(tl.int64) * tile_columns
     width = tl.where(row < rows, tl.minimum(columns - first, tile_columns), 0).to(tl.int32)
     column = tl.arange(0, tile_columns)[None, :]
-    values = tl.load(x + _row_starts(row, sizes, strides) + first + column, column < width, other=0.0)
+    values = tl.load(x + row_starts(row, sizes, strides) + first + column, column < width, other=0.0)
 
     codes, exponents = encode_mx(values.to(tl.float32), offset, format)
 
@@ -71,7 +71,7 @@ def quantize_row_kernel(
     tile_columns: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows)[:, None]
-    x += _row_starts(row, sizes, strides)
+    x += row_starts(row, sizes, strides)
     span = tl.arange(0, tile_columns)[None, :]
 
     largest = tl.zeros([tile_rows, tile_columns], tl.int32)
@@ -96,8 +96,7 @@ def launch(plan: Plan, x: torch.Tensor, rows: Rows, out: QuantizedTensor, rule: 
         tile_columns = tile
     tile_rows = tile // tile_columns
     programs = ceil_div(rows.count, tile_rows)
-    # The outermost size is never read, and a constant keeps Triton from specializing on it.
-    shape = (rows.count, rows.columns, (*rows.sizes[:-1], 1), rows.strides)
+    shape = (rows.count, *rows.triton_arguments)
     tensors = (x, out.data.view(torch.uint8), out.scales)
     if format.block:
         grid = (programs * ceil_div(rows.columns, tile_columns),)
