@@ -10,6 +10,7 @@ import torch
 from moeyard.formats import encode as encoding
 from moeyard.formats.encode import SCALE_RULES, encode, encode_elements
 from moeyard.formats.numbers import FORMATS
+from moeyard.formats.tensor import QuantizedTensor
 from moeyard.quant.samples import awkward_values, differing_share
 
 ELEMENTS = {
@@ -89,9 +90,43 @@ def test_fp8_rows(dtype):
     np.testing.assert_array_equal(q.data.view(torch.uint8), oracle_bytes(scaled, ml_dtypes.float8_e4m3fn))
 
 
+@pytest.mark.parametrize(("format", "height"), [("fp8_group", 1), ("fp8_block", 128)])
+def test_each_fp8_block_is_rounded_as_one_row_would_be(format, height):
+    x = torch.randn(2, 130, 200) * torch.rand(2, 130, 1)
+    x[0, 129, 199], x[1, :128, :128] = torch.inf, 0
+    q = encode(x, format)
+    for matrix, band, index in np.ndindex(q.scales.shape):
+        block = matrix, slice(band * height, (band + 1) * height), slice(index * 128, (index + 1) * 128)
+        ours = QuantizedTensor(q.data[block].flatten(), q.scales[matrix, band, index, None], "fp8_row")
+        assert differing_share(ours, encode(x[block].flatten(), "fp8_row")) == 0
+
+
+@pytest.mark.parametrize("key", ["nvfp4", "int4", "int4_fp16_32"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_4_bit_weights_are_finite_just_where_their_block_was(key, dtype):
+    x = awkward_values(dtype)
+    q = encode(
+        torch.cat(
+            [x, torch.finfo(dtype).min * torch.linspace(0.9, 1, 96).view(3, 32).repeat(1, 3).to(dtype)]
+        ),
+        key,
+    )
+    finite = q.dequantize(torch.float64).isfinite().unflatten(1, (-1, q.record.block))
+    assert torch.equal(
+        finite[:-3], x.isfinite().view(len(x), -1, q.record.block).all(-1, True).expand_as(finite[:-3])
+    )
+    assert finite[-3:].all()
+
+
+def test_a_global_scale_is_that_of_its_own_matrix_and_ignores_nan():
+    x = torch.zeros(3, 2, 16)
+    x[0, 1, 5], x[0, 0, 0], x[1, 0, 3], x[1, 1, 1] = -6 * 448, torch.nan, 3 * 448, torch.inf
+    assert encode(x, "nvfp4").global_scale.flatten().tolist() == [1, 0.5, 2.0**-117]
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_chunks_leave_no_seams(format, monkeypatch):
-    x = torch.randn(23, 96)
+    x = torch.randn(2, 131, 96)
     whole = encode(x, format)
     monkeypatch.setattr(encoding, "_CPU_CHUNK", 230)
     assert differing_share(encode(x, format), whole) == 0

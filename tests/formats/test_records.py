@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import moeyard as my
-from moeyard.formats.elements import ELEMENTS, NO_ELEMENT
+from moeyard.formats.elements import E2M1, E4M3, E5M2, ELEMENTS, INT4, NO_ELEMENT
 from moeyard.formats.numbers import ALL_FORMATS, FORMATS, decode_elements, formats_for
 from moeyard.runtime import memo
 from moeyard.runtime.cpp.source import INCLUDE_DIR
@@ -39,11 +39,13 @@ def test_cpp_has_the_same_elements_and_formats():
     assert re.findall(r"k\w+", names) == ["kNoElement", *map(cpp_name, ELEMENTS)]
 
 
-@pytest.mark.parametrize("element", {each.element: 0 for each in FORMATS.values()}, ids=repr)
+@pytest.mark.parametrize("element", [E2M1, E4M3, E5M2, INT4], ids=repr)
 def test_an_elements_range_is_that_of_its_codes(element):
     values = decode_elements(torch.arange(256, dtype=torch.uint8).view(element.dtype), element)
     sizes = values[values.isfinite() & (values > 0)]
-    assert sizes.max() == element.largest and sizes.min() == 2.0**element.least_exponent
+    assert sizes.max() == element.largest and sizes.min() == (
+        1 if element is INT4 else 2.0**element.least_exponent
+    )
     assert 2**element.top_exponent <= element.largest < 2 ** (element.top_exponent + 1)
 
 

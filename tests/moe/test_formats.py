@@ -86,11 +86,11 @@ def test_shared_and_routed_experts_of_different_formats(device, backend):
 
 def test_formats_that_the_weights_do_not_take_are_refused(device):
     blocks, mixed = experts_in(device, "fp8_block"), experts_in(device, "fp8_block", "nvfp4")
-    with pytest.raises(ValueError, match="activation_format is 'mxfp8', which gate_up .* fp8_block weights"):
+    with pytest.raises(ValueError, match=r"activation_format is 'mxfp8', which gate_up .* fp8_block weights"):
         blocks.layer(activation_format="mxfp8")
-    with pytest.raises(ValueError, match="activation_format is 'fp8_group', which down .* nvfp4 weights"):
+    with pytest.raises(ValueError, match=r"activation_format is 'fp8_group', which down .* nvfp4 weights"):
         mixed.layer(activation_format="fp8_group")
-    with pytest.raises(ValueError, match="which shared gate_up .* bf16 weights"):
+    with pytest.raises(ValueError, match=r"which shared gate_up .* bf16 weights"):
         blocks.layer(activation_format="fp8_group", shared=packed_first(experts_in(device, "bf16")))
     with pytest.raises(ValueError, match="activation_format is 'fp8_block', which is for weights only"):
         blocks.layer(activation_format="fp8_block")
@@ -102,7 +102,7 @@ def test_formats_that_the_weights_do_not_take_are_refused(device):
 def test_tokens_that_the_weights_do_not_take_are_refused_before_they_travel(device):
     experts, (x, ids, weights) = experts_in(device, "nvfp4"), batch(device)
     shape = {"hidden": HIDDEN, "num_experts": 3, "top_k": 2, "max_tokens": 6, "backend": "torch"}
-    with pytest.raises(ValueError, match="dispatch_format is 'fp8_row', which gate_up .* nvfp4 weights"):
+    with pytest.raises(ValueError, match=r"dispatch_format is 'fp8_row', which gate_up .* nvfp4 weights"):
         experts.local_ranks(my.EPConfig(**shape, dispatch_format="fp8_row"), 1)
     for layer in (experts.layer(), *experts.local_ranks(my.EPConfig(**shape), 1)):
         with pytest.raises(ValueError, match="x's format is 'fp8_row', which gate_up"):

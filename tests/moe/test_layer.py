@@ -36,7 +36,7 @@ def everyone_to_the_first(x):
 
 def test_the_shipped_checks_pass(device, backend):
     results = list(checks("moe", device, backend))
-    assert len(results) == 9
+    assert len(results) == 17
     assert [check for check in results if not check.passed] == []
 
 

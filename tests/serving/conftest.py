@@ -67,8 +67,8 @@ def merge(device, form=torch.as_tensor):
     return Call(my.merge_states, tuple(map(form, states)), {})
 
 
-def layer(device, activation="swiglu", shared=False, **options):
-    experts = Experts.random(EXPERTS, HIDDEN, INNER, device, activation)
+def layer(device, activation="swiglu", shared=False, formats=("mxfp4",), **options):
+    experts = Experts.random(EXPERTS, HIDDEN, INNER, device, activation).stored_as(*formats)
     if shared:
         options["shared"] = tuple(my.pack_weight(part_of(w, 0)) for w in (experts.gate_up, experts.down))
     batch = (rows(device, TOKENS, HIDDEN), *random_routing(TOKENS, EXPERTS, 2, device))
@@ -83,6 +83,11 @@ def planned(device):
 CALLS = {
     "quantize": lambda d: Call(my.quantize, (rows(d, TOKENS, HIDDEN), "mxfp4"), {}),
     "quantize a view": lambda d: Call(my.quantize, (rows(d, TOKENS, HIDDEN)[::2, 64:], "fp8_row"), {}),
+    "quantize in groups": lambda d: Call(my.quantize, (rows(d, TOKENS, HIDDEN), "int4"), {"group_size": 64}),
+    "quantize with a global scale": lambda d: Call(my.quantize, (rows(d, 2, TOKENS, HIDDEN), "nvfp4"), {}),
+    "quantize under a global scale": lambda d: Call(
+        my.quantize, (rows(d, TOKENS, HIDDEN), "nvfp4"), {"global_scale": torch.rand(TOKENS, 1, device=d)}
+    ),
     "gemm": gemm,
     "gemm fp8": lambda d: gemm(d, "fp8_row", bias=rows(d, INNER), out_dtype=torch.float32),
     "gemm widened": lambda d: gemm(d, "mxfp8", out=rows(d, TOKENS, 2 * INNER)[:, INNER:]),
@@ -99,10 +104,17 @@ CALLS = {
     "merge_states": merge,
     "merge_states of lists": lambda d: merge(d, list),
     "route": lambda d: Call(my.route, (rows(d, TOKENS, 16), 3), {"scoring": "sigmoid", "bias": rows(d, 16)}),
+    "route given ids": lambda d: Call(
+        my.route,
+        (rows(d, TOKENS, 16), 3),
+        {"scoring": "sqrtsoftplus", "ids": torch.randint(16, (TOKENS, 3), device=d)},
+    ),
     "swiglu": lambda d: Call(my.swiglu, (rows(d, TOKENS, HIDDEN),), {}),
     "swiglu quantized": lambda d: Call(my.swiglu, (rows(d, TOKENS, HIDDEN),), {"out_format": "mxfp8"}),
     "moe": layer,
     "moe with everything": lambda d: layer(d, "gpt_oss", shared=True, activation_format="fp8_row"),
+    "moe in block fp8": lambda d: layer(d, formats=("fp8_group", "fp8_block"), activation_format="fp8_group"),
+    "moe in nvfp4 and bf16": lambda d: layer(d, formats=("nvfp4", "bf16")),
     "moe unfused": lambda d: layer(d, fuse=False),
 }
 

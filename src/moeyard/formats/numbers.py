@@ -132,15 +132,16 @@ ALL_FORMATS = {
 # Those of a QuantizedTensor, by name.
 FORMATS = {name: each for name, each in ALL_FORMATS.items() if each.scale and not each.variant}
 HALF_FORMATS = {each.data_dtype: name for name, each in ALL_FORMATS.items() if each.scale is None}
+# A table, since torch.compile warns of a cached function and then runs it anyway.
+_VARIANTS = {name: tuple(each for each in ALL_FORMATS.values() if each.name == name) for name in ALL_FORMATS}
 
 
 def formats_for(role: Role) -> tuple[str, ...]:
     return tuple(name for name, each in ALL_FORMATS.items() if role in each.roles and not each.variant)
 
 
-@functools.cache
 def variants_of(name: str) -> tuple[Format, ...]:
-    return tuple(each for each in ALL_FORMATS.values() if each.name == name)
+    return _VARIANTS[name]
 
 
 def partners_of(weights: Format) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Quantizes to the formats whose block scales are not powers of two: in one pass, and square blocks in two."""
+"""Quantizes to the formats whose block scales are not powers of two. Square blocks take two passes."""
 
 import torch
 import triton
