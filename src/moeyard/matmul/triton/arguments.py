@@ -23,9 +23,7 @@ class Tiling(NamedTuple):
     method: str = ""
     whole_steps: bool = False  # block_k divides K
     k_factor: int = 32  # divides K, so that Triton knows how rows are aligned
-    factor_stages: int | None = (
-        None  # Triton prefetches fp32 block scales only in a loop that names its depth
-    )
+    factor_stages: int | None = None  # only a loop that names its depth prefetches fp32 block scales
     small_scales: bool = False  # one bf16 factor can hold a weight's scale and its change of exponent bias
 
 

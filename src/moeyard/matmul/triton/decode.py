@@ -3,9 +3,7 @@
 A "pair" is an int32 that holds an even K in its low half and the next K in its high half. A code has its
 sign at bit 7 of its half, and the bits around it may hold anything. Moving a code's sign and magnitude to
 their places in a 16-bit float gives its value, subnormals included, times the power of two that the
-exponent biases differ by.
-
-An INT4 code lies in the low four bits of its half instead.
+exponent biases differ by. An INT4 code lies in the low four bits of its half instead.
 
 Triton decodes in the tensor cores' own register layout only if every step from the loads is elementwise,
 a view or a join, on loaded values and constants. A single `arange` here sends it through shared memory.
@@ -170,11 +168,13 @@ def widen_e4m3(data: tl.tensor, exponent: tl.constexpr, dtype: tl.constexpr, ptx
 
 
 @triton.jit
-def scale_by_e4m3(pairs: tl.tensor, scales: tl.tensor, dtype: tl.constexpr, ptx: tl.constexpr) -> tl.tensor:
+def scale_by_e4m3(
+    pairs: tl.tensor, scales: tl.tensor, format: tl.constexpr, dtype: tl.constexpr, ptx: tl.constexpr
+) -> tl.tensor:
     """Pairs of `dtype`: E2M1 elements times their finite scales, over 2 ** E4M3_SCALE_SHIFT, exactly."""
     bias_gap: tl.constexpr = 126 if dtype == tl.bfloat16 else 14
     factors = widen_e4m3(scales, bias_gap - E4M3_SCALE_SHIFT, dtype, ptx).to(tl.uint16, bitcast=True)
-    return _times(_placed(pairs, "nvfp4", 8 if dtype == tl.bfloat16 else 5), factors.to(tl.int32), dtype, ptx)
+    return _times(_placed(pairs, format, 8 if dtype == tl.bfloat16 else 5), factors.to(tl.int32), dtype, ptx)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""What the GEMM kernel asks about a weight's format, beyond `formats.triton_facts`."""
+"""What the GEMM kernel asks about a format, beyond `formats.triton_facts`."""
 
 import triton
 

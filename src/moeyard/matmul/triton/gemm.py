@@ -7,6 +7,7 @@ import torch
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from moeyard.formats.elements import FP32
 from moeyard.matmul.layouts import PANEL_K, STRIP_ROWS, panel_bytes, scale_bytes_in_panel, scales_beside_panel
 from moeyard.matmul.space import Operands, Problem
 from moeyard.matmul.triton.arguments import Activations, Output, Tiling, Weights
@@ -46,12 +47,14 @@ def launch(plan: Plan, problem: Problem, operands: Operands, config: TritonConfi
         out_descriptor = _descriptor(operands.out, [1, config.block_m, config.block_n])
     rows = (operands.row_index, problem.experts, problem.m)
     options = {"enable_fp_fusion": False} | ({"launch_pdl": True} if tiling.overlap else {})
+    # Left to itself, sm_100's assembler spills to stop at 128 registers.
+    registers = {"maxnreg": 255} if info.arch == "sm_100" else {}
 
     plan.launch_triton(
         gemm_kernel, (_programs(problem, config.block_m, config.block_n, info), config.split_k),
         a, w, target, a_descriptor, w_descriptor, out_descriptor, None if is_split else operands.bias,
         *rows, problem.n, problem.k, steps_per_split, tiling,
-        num_warps=config.warps, num_stages=config.stages, **options,
+        num_warps=config.warps, num_stages=config.stages, **options, **registers,
     )  # fmt: skip
     if is_split:
         grid = (_programs(problem, _ADD_ROWS, _ADD_COLUMNS, info),)
@@ -125,17 +128,17 @@ def _activations(operands: Operands) -> Activations:
 
 
 def _weights(problem: Problem, operands: Operands, method: str) -> Weights:
-    data, scales = operands.w.storage
-    format, is_paneled = problem.weights, problem.layout == "hopper"
+    w, format, is_paneled = operands.w, problem.weights, problem.layout == "hopper"
+    data, scales = w.storage
+    if format.scale is None:
+        return Weights(data.view(format.data_dtype), None, w.row_tops, None)
     if is_paneled and scale_bytes_in_panel(format):
         scales = data
-    elif format.scale is not None and format.scale.bits < 32:
+    elif format.scale is not FP32:  # the kernel takes their bits
         scales = scales.view(_UNITS[scales.itemsize])
-    if format.scale is None:
-        data = data.view(format.data_dtype)
-    elif is_paneled:
+    if is_paneled:
         data = data.view(_UNITS[unit_bytes(problem.w_format, method)])
-    return Weights(data, scales, operands.w.row_tops, operands.w.global_scales)
+    return Weights(data, scales, w.row_tops, w.global_scales)
 
 
 def _output(tensor: torch.Tensor) -> Output:

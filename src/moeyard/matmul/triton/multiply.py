@@ -92,7 +92,7 @@ def _half_weights(data: tl.tensor, scales: tl.tensor, tops: tl.tensor, tiling: t
         if element_name(format) == "int4":
             pairs = scale_integers(pairs, scales, dtype, tiling.ptx)
         elif scale_name(format) == "e4m3":
-            pairs = scale_by_e4m3(pairs, scales, dtype, tiling.ptx)
+            pairs = scale_by_e4m3(pairs, scales, format, dtype, tiling.ptx)
         elif dtype == tl.float16:
             pairs = fold(pairs, scales, tops, format, tiling.ptx)
         else:

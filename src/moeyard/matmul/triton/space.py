@@ -41,7 +41,13 @@ TILES = (
 )
 _DESCRIPTOR_EPILOGUES = {"tma": "tma", "tdm": "tdm", "tdm_deep": "tdm"}  # by pipeline
 _INVARIANT_ROWS = 64  # a batch-invariant call takes the configuration for this many rows, whatever it has
-_STAGES = {"pointers": (1,), "async": (4, 3, 2), "tma": (4, 3, 2), "tdm": (2,), "tdm_deep": (4, 3)}
+_STAGES: dict[str, tuple[int, ...]] = {
+    "pointers": (1,),
+    "async": (4, 3, 2),
+    "tma": (4, 3, 2),
+    "tdm": (2,),
+    "tdm_deep": (4, 3),
+}
 
 
 @dataclass(frozen=True)
@@ -126,7 +132,8 @@ def methods(problem: Problem, info: DeviceInfo) -> list[str]:
     """Those that are exact for these operands, fastest first."""
     hardware = hardware_of(info.arch)
     a, w = problem.activations, problem.weights
-    has_block_scales = a.scale is not None and E8M0 in (a.scale, w.scale)
+    # Triton 3.6 fails on sm_100 if each step's `dot_scaled` starts from zero.
+    has_block_scales = a.scale is not None and E8M0 in (a.scale, w.scale) and not scales_each_step(problem)
     is_mixed = a.element.bits != w.element.bits
     has_instruction = hardware.scales_mixed_widths if is_mixed else hardware.scales_blocks
     found = ["scaled"] if has_block_scales and has_instruction and problem.layout != "hopper" else []
@@ -160,8 +167,8 @@ def shared_bytes(problem: Problem, config: TritonConfig) -> int:
     a_tile = config.block_m * row_bytes(problem.a_format, config.block_k)
     w_tile = config.block_n * row_bytes(problem.w_format, config.block_k)
     total = config.stages * (a_tile + w_tile) + 1024
-    if scales_each_step(problem):
-        total += config.stages * 4 * (config.block_m + config.block_n)
+    if scales_each_step(problem) or problem.weights.block == PANEL_K:  # such scales are read in copies
+        total += config.stages * 8 * config.block_n + config.stages * 4 * 64 * config.warps
     if config.method == "bf16" and problem.a_format != "bf16":
         total += config.block_m * config.block_k * (4 if problem.a_format == "fp16" else 2)
     if config.method in ("fp8", "scaled"):  # operands may be laid out again, a byte an element
@@ -174,6 +181,11 @@ def shared_bytes(problem: Problem, config: TritonConfig) -> int:
 def _default_tile(problem: Problem, info: DeviceInfo, method: str) -> TileShape:
     # Without Hopper's shared memory and asynchronous tensor cores, taller tiles spill or do not fit.
     tallest = 128 if info.arch in ("sm_90", "sm_100") or method == "scaled" else 64
+    # These keep a second accumulator beside a second copy of an operand.
+    if _mixes_halves(problem) or (
+        scales_each_step(problem) and _widens(problem, method) and not info.is_nvidia
+    ):
+        tallest //= 2
     block_m = min(max(next_power_of_two(problem.expected_rows), 16), tallest)
     if method == "scaled" or info.arch == "sm_100":  # whose matrix instructions start at 128 rows
         block_n = 128
@@ -186,12 +198,18 @@ def _default_tile(problem: Problem, info: DeviceInfo, method: str) -> TileShape:
         block_n = next((each for each in widths if _tile_count(problem, block_m, each) >= info.sm_count), 64)
     # With 4 warps, two programs on plain 16-bit activations can share the registers of a Hopper SM.
     can_pair = info.arch == "sm_90" and block_m == 128 and method == problem.a_format
-    can_pair &= not scales_each_step(problem) and half_name(problem.w_format) in ("", method)
+    # A second accumulator leaves them too few, and 16-bit weights too little shared memory.
+    can_pair &= not scales_each_step(problem) and problem.weights.element.bits < 16
     return TileShape(block_m, block_n, 128, 4 if block_m < 64 or block_n == 64 or can_pair else 8)
 
 
 def _widens(problem: Problem, method: str) -> bool:
     return method == "bf16" and problem.activations.scale is not None
+
+
+def _mixes_halves(problem: Problem) -> bool:
+    """Whether one operand fits only bf16 and the other only fp16."""
+    return half_name(problem.w_format) not in ("", problem.a_format)
 
 
 def _tile_count(problem: Problem, block_m: int, block_n: int) -> int:
@@ -212,7 +230,10 @@ def _deepest(problem: Problem, info: DeviceInfo, config: TritonConfig) -> Triton
     can_pair = config.warps == 4 and config.method == problem.a_format
     pairs = can_pair and _tile_count(problem, config.block_m, config.block_n) > info.sm_count
     limits = (info.shared_memory // 2, info.shared_memory) if pairs else (info.shared_memory,)
-    for limit, stages in itertools.product(limits, _STAGES[config.pipeline]):
+    depths = _STAGES[config.pipeline]
+    if config.method == "bf16" and "fp16" in (problem.a_format, half_name(problem.w_format)):
+        depths = tuple(each for each in depths if each <= hardware_of(info.arch).chained_stages)
+    for limit, stages in itertools.product(limits, depths):
         config = replace(config, stages=stages)
         if shared_bytes(problem, config) <= limit:
             return config
