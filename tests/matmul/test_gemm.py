@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import moeyard as my
-from moeyard.formats.numbers import FORMATS
+from moeyard.formats.numbers import ALL_FORMATS, FORMATS
 from moeyard.matmul.samples import (
-    ACTIVATION_FORMATS,
+    FORMAT_PAIRS,
     error_limit,
     grouped_error,
     in_format,
@@ -19,6 +19,7 @@ from moeyard.matmul.samples import (
     random_values,
     select,
 )
+from moeyard.runtime.arithmetic import round_up
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -50,20 +51,22 @@ def followed_by_ff(tensor):
     return wider[..., :-16].view(tensor.dtype)
 
 
-@pytest.mark.parametrize("w_format", FORMATS)
-@pytest.mark.parametrize("a_format", ACTIVATION_FORMATS)
+@pytest.mark.parametrize(("a_format", "w_format"), FORMAT_PAIRS)
 def test_every_pair_of_formats(device, backend, a_format, w_format):
-    assert_product(*operands(device, 19, 72, 288, a_format, w_format), backend)
+    k = round_up(272, math.lcm(ALL_FORMATS[a_format].column_step, ALL_FORMATS[w_format].column_step))
+    assert_product(*operands(device, 19, 72, k, a_format, w_format), backend)
 
 
-@pytest.mark.parametrize("w_format", FORMATS)
+@pytest.mark.parametrize("w_format", ["mxfp4", "mxfp8", "mxfp8_e5m2", "fp8_row", "fp8_group"])
 @pytest.mark.parametrize("a_format", ["bf16", "fp16", "fp8_row"])
 def test_every_finite_code_decodes_exactly(device, backend, a_format, w_format):
     codes = torch.arange(256, dtype=torch.uint8, device=device)
     if w_format != "mxfp4":
         codes = codes.where(codes.view(FORMATS[w_format].data_dtype).float().isfinite(), 0)
     data = codes[torch.randperm(256, device=device)].view(-1, FORMATS[w_format].data_width(64))
-    scales = torch.tensor([125, 130], dtype=torch.uint8) if w_format != "fp8_row" else torch.tensor([0.25])
+    scales = (
+        torch.tensor([125, 130], dtype=torch.uint8) if w_format.startswith("mx") else torch.tensor([0.25])
+    )
     w = my.QuantizedTensor(data, scales.to(device).expand(len(data), -1), w_format)
     identity = in_format(448 * torch.eye(64, device=device), a_format)
     out = my.gemm(identity, my.pack_weight(w), out_dtype=torch.float32, backend=backend)

@@ -1,6 +1,7 @@
 """What only the native GEMM has: its routes, its configurations and its machine code."""
 
 import math
+import random
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,12 +11,12 @@ from machine_code import clobbered_wgmma_operands
 
 import moeyard as my
 from moeyard.formats.elements import BF16, E4M3, FP16
-from moeyard.formats.numbers import FORMATS
-from moeyard.matmul import api
+from moeyard.matmul import api, selection
 from moeyard.matmul.native import gemm, space, widen
 from moeyard.matmul.native.route import Route, route_for
 from moeyard.matmul.samples import (
     ACTIVATION_FORMATS,
+    FORMAT_PAIRS,
     grouped_error,
     in_format,
     offsets_of,
@@ -32,6 +33,17 @@ from moeyard.runtime.device import H100, device_info
 from moeyard.runtime.ops import planned
 
 prepare, launch = planned(api.prepare), planned(gemm.launch)
+
+SERVED = [
+    ("bf16", "mxfp4"),
+    ("fp8_row", "mxfp4"),
+    ("fp8_group", "fp8_block"),
+    ("bf16", "fp8_block"),
+    ("bf16", "nvfp4"),
+    ("bf16", "int4"),
+    ("bf16", "bf16"),
+]
+RARER = [("fp8_group", "fp8_group"), ("fp8_group", "mxfp4"), ("fp8_row", "fp8_block"), ("bf16", "fp16")]
 
 
 def problem(rows, n=4096, k=7168, a_format="bf16", w_format="mxfp4", experts=1, scale_range=(127, 5)):
@@ -64,18 +76,23 @@ def test_a_fold_is_used_only_where_it_is_exact(a_format, w_format, scale_range, 
     assert route_for(problem(1, a_format=a_format, w_format=w_format, scale_range=scale_range)) == expected
 
 
-@pytest.mark.parametrize("a_format", ["bf16", "fp8_row"])
+@pytest.mark.parametrize(("a_format", "w_format"), SERVED)
 @pytest.mark.parametrize(
     ("rows", "experts"), [(1, 1), (16, 1), (128, 1), (4096, 1), (4, 32), (32, 32), (256, 32)]
 )
-def test_default_configurations_compile_without_spills(a_format, rows, experts):
-    case = problem(rows, a_format=a_format, experts=experts)
-    assert_compiles_cleanly(gemm.kernel_source(case, space.choose(case, H100)))
+def test_default_configurations_compile_without_spills(a_format, w_format, rows, experts):
+    case = problem(rows, a_format=a_format, w_format=w_format, experts=experts)
+    assert_compiles_cleanly(gemm.kernel_source(case, selection.choose("native", case, H100).config))
 
 
-@pytest.mark.parametrize("w_format", FORMATS)
-@pytest.mark.parametrize(("a_format", "top"), [("bf16", 127), ("bf16", 250), ("fp16", 127), ("fp8_row", 127)])
-def test_every_decode_compiles(a_format, top, w_format):
+@pytest.mark.parametrize(
+    ("a_format", "w_format", "top"),
+    [
+        *((a, w, 127) for a, w in FORMAT_PAIRS if not a.startswith("mx")),  # those are widened to bf16
+        *(("bf16", w, 250) for w in ("mxfp4", "mxfp8", "mxfp8_e5m2")),
+    ],
+)
+def test_every_decode_compiles(a_format, w_format, top):
     case = problem(24, a_format=a_format, w_format=w_format, scale_range=(top, 0))
     assert_compiles_cleanly(gemm.kernel_source(case, space.choose(case, H100), paired=False))
 
@@ -94,16 +111,20 @@ def test_every_problem_has_an_invariant_configuration(w_format, rows, n, k, expe
 
 
 def compiled_candidates(case, device):
+    """All, for MXFP4 under the activations that take each kind of main loop. For other pairs, a sample."""
     configs = space.candidates(case, device_info(device))
+    if (case.a_format, case.w_format) not in SERVED[:2]:
+        sample = random.Random(0).sample(configs, min(len(configs), 8))
+        configs = [each for each in configs if each.token_major or each in sample]
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda config: compile_kernel(gemm.kernel_source(case, config), "sm_90"), configs))
     return configs
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("a_format", ["bf16", "fp8_row"])
-def test_every_configuration_runs_on_one_packed_weight(device, a_format):
-    w = in_format(random_values(328, 4256, device=device), "mxfp4")
+@pytest.mark.parametrize(("a_format", "w_format"), SERVED + RARER)
+def test_every_configuration_runs_on_one_packed_weight(device, a_format, w_format):
+    w = in_format(random_values(328, 4256, device=device), w_format)
     packed, bias, tried = my.pack_weight(w), torch.randn(328, device=device), set()
     for m in (5, 300):
         a = in_format(random_values(m, 4256, device=device), a_format)
@@ -112,14 +133,14 @@ def test_every_configuration_runs_on_one_packed_weight(device, a_format):
             my.gemm(a, packed, bias=bias, out=out.fill_(math.nan), config=str(config))
             assert product_error(out, a, w, bias) <= 5e-3, config
             tried.add(config)
-    assert len(tried) >= 32
+    assert len(tried) >= 16
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("a_format", ["bf16", "fp8_row"])
-def test_every_grouped_configuration_over_many_waves(device, a_format):
+@pytest.mark.parametrize(("a_format", "w_format"), SERVED[:4])
+def test_every_grouped_configuration_over_many_waves(device, a_format, w_format):
     counts = [700, 0, 33, 256, 1, 1500, 129]
-    w = in_format(random_values(len(counts), 4288, 416, device=device), "mxfp4")
+    w = in_format(random_values(len(counts), 4288, 416, device=device), w_format)
     a = in_format(random_values(sum(counts), 416, device=device), a_format)
     packed, offsets = my.pack_weight(w), offsets_of(counts, device)
     case, _, out = prepare(a, packed, grouping="offsets", row_index=offsets)
@@ -133,7 +154,13 @@ def test_every_grouped_configuration_over_many_waves(device, a_format):
 @pytest.mark.hopper
 @pytest.mark.parametrize("expected_rows", [40, 128])
 @pytest.mark.parametrize(
-    ("a_format", "w_format", "k"), [("bf16", "mxfp4", 96), ("fp8_row", "mxfp4", 672), ("fp16", "mxfp8", 672)]
+    ("a_format", "w_format", "k"),
+    [
+        ("bf16", "mxfp4", 96),
+        ("fp8_row", "mxfp4", 672),
+        ("fp16", "mxfp8", 672),
+        ("fp8_group", "fp8_block", 1424),
+    ],
 )
 def test_tiles_of_every_width_touch_only_their_experts_rows(device, a_format, w_format, k, expected_rows):
     counts = torch.tensor([0, *range(1, 260, 16), 96, 256, 300, 513], device=device)
@@ -142,7 +169,7 @@ def test_tiles_of_every_width_touch_only_their_experts_rows(device, a_format, w_
     a = in_format(random_values(*is_used.shape, k, device=device), a_format)
     packed, bias = my.pack_weight(w), torch.randn(len(counts), 328, device=device)
     expected = my.grouped_gemm(a, packed, counts=counts, bias=bias, out_dtype=torch.float32, backend="torch")
-    (a.scales if a_format == "fp8_row" else a)[~is_used] = math.nan
+    (a.scales if isinstance(a, my.QuantizedTensor) else a)[~is_used] = math.nan
     case, _, out = prepare(a, packed, grouping="counts", row_index=counts, expected_rows=expected_rows)
     for config in compiled_candidates(case, device):
         options = {"out": out.fill_(7), "expected_rows": expected_rows, "config": str(config)}
@@ -152,10 +179,10 @@ def test_tiles_of_every_width_touch_only_their_experts_rows(device, a_format, w_
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("a_format", ["bf16", "fp8_row"])
+@pytest.mark.parametrize(("a_format", "w_format"), SERVED + RARER[:1])
 @pytest.mark.parametrize(("counts", "n", "k"), [([5, 0, 11], 384, 2080), ([700, 33, 256], 4224, 416)])
-def test_every_configuration_gathers_and_gates(device, a_format, counts, n, k):
-    w = in_format(random_values(len(counts), n, k, device=device) / 8, "mxfp4")
+def test_every_configuration_gathers_and_gates(device, a_format, w_format, counts, n, k):
+    w = in_format(random_values(len(counts), n, k, device=device) / 8, w_format)
     a = in_format(random_values(sum(counts), k, device=device), a_format)
     packed, offsets = my.pack_weight(w), offsets_of(counts, device)
     sources = torch.randperm(sum(counts), dtype=torch.int32, device=device)

@@ -18,6 +18,8 @@ from moeyard.runtime.checks import HALF_DTYPES, has_aligned_rows
 from moeyard.runtime.ops import imported_on_use, op
 from moeyard.runtime.plan import Plan
 
+_MOST_GATHERED_ROWS = 1 << 30
+
 
 class Experts(NamedTuple):
     """A layer's weights and options, which `MoE` describes."""
@@ -121,9 +123,8 @@ class LayerSteps:
         (gate_up, down, *_), format, bias = experts.weights, experts.activation_format, experts.gate_up_bias
         backend = stages.choose(plan, experts.backend, down.shape[1])
         a_format = x.format if isinstance(x, QuantizedTensor) else format or HALF_FORMATS[x.dtype]
-        gathers = (
-            backend == "native" and self._fuses_gate and can_gather(plan, a_format, gate_up, experts.backend)
-        )
+        may_gather = backend == "native" and self._fuses_gate and expected_rows <= _MOST_GATHERED_ROWS
+        gathers = may_gather and can_gather(plan, a_format, gate_up, experts.backend)
         here = range(first_expert, first_expert + down.shape[0])
         placed = stages.sort_by_expert(
             plan, x, ids, here, backend, count=count, format=format, move=not gathers, **sorting

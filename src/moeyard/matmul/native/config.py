@@ -74,7 +74,7 @@ def registers(problem: Problem, config: NativeConfig) -> Registers | None:
         partial_sums = config.tokens // (4 if config.tokens > 128 else 2)
         fragments = 16 if route.operand.bits == 8 else 40
         return _divided(
-            problem, config, sums + partial_sums + fragments + 16 + 24 * scales_each_panel(problem)
+            problem, config, sums + partial_sums + fragments + 16 + 24 * scales_each_panel(problem) + 14 * (config.tokens == 256)
         )
     if route.weight_terms > 1 or problem.weights.element.bits == 16:
         return _divided(problem, config, sums + 32 * route.weight_terms + 44)
