@@ -7,9 +7,21 @@ import pytest
 import torch
 
 import moeyard as my
+from moeyard.ep.config import LAYOUTS
 from moeyard.formats.numbers import formats_for
-from moeyard.moe.samples import LAYER_LIMIT, Experts, part_of, random_routing
+from moeyard.matmul.space import Gate
+from moeyard.moe import stages
+from moeyard.moe.samples import (
+    FP8_LAYER_LIMIT,
+    LAYER_LIMIT,
+    Experts,
+    over_local_ranks,
+    part_of,
+    random_routing,
+)
 from moeyard.runtime.accuracy import worst_row_error
+from moeyard.runtime.device import H100
+from moeyard.runtime.plan import Plan
 
 HIDDEN, INNER = 256, 192  # the up rows start within a block of 128
 FORMATS = [(each, each) for each in formats_for("weights")]
@@ -84,6 +96,14 @@ def test_shared_and_routed_experts_of_different_formats(device, backend):
     assert worst_row_error(out, expected) < LAYER_LIMIT
 
 
+def test_sizes_need_only_be_multiples_of_16(device, backend):
+    gate_up, down = (torch.randn(3, *shape, device=device) / 6 for shape in ((32, 48), (48, 16)))
+    experts = Experts(my.quantize(gate_up, "nvfp4"), my.quantize(down, "fp8_block"))
+    x, ids, weights = batch(device)
+    out = experts.layer(backend=backend)(x[:, :48], ids, weights)
+    assert worst_row_error(out, experts.exact(x[:, :48], ids, weights)) < LAYER_LIMIT
+
+
 def test_formats_that_the_weights_do_not_take_are_refused(device):
     blocks, mixed = experts_in(device, "fp8_block"), experts_in(device, "fp8_block", "nvfp4")
     with pytest.raises(ValueError, match=r"activation_format is 'mxfp8', which gate_up .* fp8_block weights"):
@@ -108,3 +128,31 @@ def test_tokens_that_the_weights_do_not_take_are_refused_before_they_travel(devi
         with pytest.raises(ValueError, match="x's format is 'fp8_row', which gate_up"):
             layer(my.quantize(x, "fp8_row"), ids, weights)
         assert worst_row_error(layer(x, ids, weights), experts.exact(x, ids, weights)) < LAYER_LIMIT
+
+
+@pytest.mark.parametrize(
+    ("backend", "layout"),
+    [
+        ("torch", "tokens"),
+        ("torch", "experts"),
+        ("triton", "sorted"),
+        *(pytest.param("native", each, marks=pytest.mark.hopper) for each in LAYOUTS),
+    ],
+)
+def test_block_fp8_over_two_ranks(device, backend, layout):
+    experts = experts_in(device, "fp8_group", "fp8_block", count=4)
+    shape = {"hidden": HIDDEN, "num_experts": 4, "top_k": 2, "max_tokens": 6}
+    config = my.EPConfig(**shape, layout=layout, dispatch_format="fp8_group", backend=backend)
+    layers = experts.local_ranks(config, 2, activation_format="fp8_group", backend=backend)
+    batches = [batch(device), batch(device)]
+    for out, inputs in zip(over_local_ranks(layers, batches), batches, strict=True):
+        assert worst_row_error(out, experts.exact(*inputs, "fp8_group")) < FP8_LAYER_LIMIT
+
+
+def test_the_native_stages_quantize_to_groups_in_their_own_launch():
+    plan = Plan(H100)
+    x, ids = plan.stand_ins((torch.empty(6, 704, dtype=torch.bfloat16), torch.empty(6, 2, dtype=torch.int32)))
+    rows = stages.sort_by_expert(plan, x, ids, range(3), "native", format="fp8_group").rows
+    inner = stages.activate(plan, x, Gate(), "native", format="fp8_group")
+    assert (rows.scales.shape, inner.scales.shape) == ((12, 6), (6, 3))
+    assert [step.source.entry for step in plan.steps] == ["moe_sort", "moe_swiglu"]

@@ -2,19 +2,20 @@ import pytest
 import torch
 
 import moeyard as my
+from moeyard.formats.numbers import FORMATS, formats_for
 from moeyard.matmul.weight import pack_weight
 from moeyard.moe import parallel
 from moeyard.moe.samples import (
     FP8_LAYER_LIMIT,
     LAYER_LIMIT,
     Experts,
+    moe_samples,
     over_local_ranks,
     part_of,
     random_routing,
 )
 from moeyard.runtime import memo
 from moeyard.runtime.accuracy import worst_row_error
-from moeyard.verify.sweep import checks
 
 HIDDEN, INNER = 96, 64
 
@@ -34,10 +35,14 @@ def everyone_to_the_first(x):
     return ids, torch.ones_like(ids, dtype=torch.float32)
 
 
-def test_the_shipped_checks_pass(device, backend):
-    results = list(checks("moe", device, backend))
-    assert len(results) == 17
-    assert [check for check in results if not check.passed] == []
+def test_the_shipped_checks_cover_every_format(device):
+    """tests/verify runs them on each backend."""
+    layers = [sample.arguments["experts"] for sample in moe_samples(device)]
+    assert {layer.weights[0].format for layer in layers} == set(formats_for("weights"))
+    assert {layer.activation_format for layer in layers} == {
+        None,
+        *FORMATS.keys() & formats_for("activations"),
+    }
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

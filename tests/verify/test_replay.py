@@ -104,6 +104,19 @@ def test_the_other_ops_replay(tmp_path, monkeypatch, device):
     assert [check for check in checks if not check.passed] == []
 
 
+def test_calls_with_global_scales_groups_and_given_ids_replay(tmp_path, monkeypatch, device):
+    x, (ids, weights) = torch.randn(4, 128, device=device).half(), random_routing(4, 3, 2, device)
+    experts = Experts.random(3, 128, 64, device)
+    with monkeypatch.context() as patch:
+        patch.setenv("MOEYARD_DEBUG_DUMP", str(tmp_path))
+        my.quantize(x, "nvfp4", global_scale=torch.tensor(0.01, device=device))
+        my.quantize(x, "int4", group_size=64)
+        my.route(x, 2, scoring="sqrtsoftplus", ids=ids)
+        experts.stored_as("nvfp4", "fp16").layer()(x, ids, weights)
+        experts.stored_as("int4_fp16_128", "fp8_block").layer()(x, ids, weights)
+    assert [check.passed for check in replay(tmp_path, device)] == [True] * 10
+
+
 @pytest.mark.parametrize("name", OPS)
 def test_a_sample_of_each_op_replays(dump_of, device, name):
     sample = next(iter(OPS[name].samples(device)))
