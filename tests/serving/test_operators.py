@@ -68,7 +68,14 @@ def test_each_op_is_one_operator_that_passes_opcheck_and_gives_the_eager_bits(de
 
 
 def test_an_op_has_its_planners_signature_without_the_plan():
-    assert list(inspect.signature(my.quantize).parameters) == ["x", "format", "rule", "backend"]
+    assert list(inspect.signature(my.quantize).parameters) == [
+        "x",
+        "format",
+        "rule",
+        "group_size",
+        "global_scale",
+        "backend",
+    ]
     assert my.quantize.__doc__.startswith("Rounds `x`")
 
 

@@ -28,6 +28,7 @@ from moeyard.moe.samples import (
     over_local_ranks,
     part_of,
     random_routing,
+    values_of,
 )
 from moeyard.moe.spec import MAX_TOP_K
 from moeyard.runtime.accuracy import worst_row_error
@@ -192,6 +193,7 @@ def _floor_us(model: Model, ids: torch.Tensor, format: str | None) -> float:
 
 def _humming_side(experts: Experts, routings: list[Routing], format: str | None) -> list[Side]:
     """Its two grouped GEMMs on rows that are sorted already, with no bias, activation or sum."""
+    assert isinstance(experts.gate_up, QuantizedTensor) and isinstance(experts.down, QuantizedTensor)
     device, weights = experts.down.device, (experts.gate_up, experts.down)
     counts = [ids.flatten().bincount(minlength=experts.down.shape[0]).tolist() for ids, _ in routings]
     rows = [
@@ -227,9 +229,9 @@ def _transformers_experts(model: Model, experts: Experts) -> Any:
     from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
     from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
-    def widened(weight: QuantizedTensor) -> torch.Tensor:
+    def widened(weight: QuantizedTensor | torch.Tensor) -> torch.Tensor:
         return torch.stack(
-            [part_of(weight, index).dequantize(torch.bfloat16) for index in range(model.experts)]
+            [values_of(part_of(weight, index), torch.bfloat16) for index in range(model.experts)]
         )
 
     sizes = {

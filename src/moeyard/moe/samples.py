@@ -154,7 +154,7 @@ class Experts:
         x = _rounded(x, format)
 
         def product(a: torch.Tensor, w: Weight, bias: torch.Tensor | None, expert: int) -> torch.Tensor:
-            y = a.double() @ _values(part_of(w, expert), torch.float64).T
+            y = a.double() @ values_of(part_of(w, expert), torch.float64).T
             return y if bias is None else y + bias[expert]
 
         total = torch.zeros_like(x, dtype=torch.float64)
@@ -175,14 +175,14 @@ def part_of(weight: Weight, index: int | slice) -> Weight:
     return QuantizedTensor(weight.data[index], weight.scales[index], weight.format, global_scale=factor)
 
 
-def _values(weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+def values_of(weight: Weight, dtype: torch.dtype) -> torch.Tensor:
     return weight.dequantize(dtype) if isinstance(weight, QuantizedTensor) else weight.to(dtype)
 
 
 def _stored_as(weight: Weight, key: str, parts: int) -> Weight:
     if (format := ALL_FORMATS[key]) is record_of(weight):
         return weight
-    values = _values(weight, torch.float32)
+    values = values_of(weight, torch.float32)
     if format.scale is None:
         return values.to(format.data_dtype)
     stored = encode(values, key)
