@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 from moeyard.cli import compile as command
 from moeyard.cli.main import app
 from moeyard.formats.numbers import formats_for
+from moeyard.matmul.samples import FORMAT_PAIRS
 from moeyard.matmul.triton.hardware import hardware_of
 from moeyard.runtime.cpp.binary import resources_of
 from moeyard.runtime.device import TARGETS
@@ -84,8 +85,9 @@ def test_every_op_and_format_is_reached(monkeypatch):
     monkeypatch.setattr(command, "build_all", plan_only)
     assert invoke("--arch", "sm_80", "--tokens", "1").exit_code == 0
     activations, weights = formats_for("activations"), formats_for("weights")
-    assert format_pairs("samples") == {(a, w) for a in activations for w in weights}
+    assert format_pairs("samples") == set(FORMAT_PAIRS)
     assert format_pairs("model") >= {(a, "mxfp4") for a in activations} | {("bf16", w) for w in weights}
+    assert ("fp8_group", "fp8_block") in format_pairs("model")
     caches = {launch.options["kv"][0] for launch in of("model", "decode_kernel")}
     row_bytes = {(cache.element_size(), cache.stride(1) * cache.element_size()) for cache in caches}
     assert row_bytes == {(2, 1152), (1, 576), (1, 656)}

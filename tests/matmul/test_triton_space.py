@@ -2,9 +2,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from triton_traits import ragged
 
-from moeyard.formats.numbers import FORMATS
+from moeyard.formats.elements import E8M0
+from moeyard.formats.numbers import ALL_FORMATS
 from moeyard.matmul.layouts import layout_for
+from moeyard.matmul.samples import FORMAT_PAIRS
 from moeyard.matmul.scale_range import ScaleRange
 from moeyard.matmul.space import Problem
 from moeyard.matmul.triton import space
@@ -24,9 +27,10 @@ SHARED_KB = {
 @st.composite
 def problems(draw, arch, batch_invariant=False):
     experts, rows = draw(st.sampled_from([1, 32])), draw(st.sampled_from([1, 33, 128, 4096]))
-    n, k = draw(st.sampled_from([(8, 32), (2880, 2880), (4096, 7168)]))
-    formats = draw(st.sampled_from(["bf16", "fp16", *FORMATS])), draw(st.sampled_from(list(FORMATS)))
-    spread = 0 if formats[1] == "fp8_row" else draw(st.sampled_from([3, 40]))
+    n, k = draw(st.sampled_from([(8, 32), (576, 720), (2880, 2880), (4096, 7168)]))
+    formats = draw(st.sampled_from(FORMAT_PAIRS))
+    spread = draw(st.sampled_from([3, 40])) if ALL_FORMATS[formats[1]].scale is E8M0 else 0
+    k = ragged(k, *formats)
     shape = (experts * rows, n, k, experts, "dense" if experts == 1 else "offsets", rows)
     out_dtype = draw(st.sampled_from([torch.bfloat16, torch.float32]))
     return Problem(

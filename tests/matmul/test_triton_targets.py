@@ -17,6 +17,7 @@ from machine_code import FNUZ_INSTRUCTION, clobbered_wgmma_operands, triton_reso
 import moeyard as my
 from moeyard.matmul.api import prepare
 from moeyard.matmul.layouts import layout_for
+from moeyard.matmul.samples import in_format
 from moeyard.matmul.triton import gemm, space
 from moeyard.matmul.triton.hardware import hardware_of
 from moeyard.matmul.weight import pack_as
@@ -40,6 +41,21 @@ WANTED = {
         "fp4": ("v_wmma_scale", "tensor_load_to_lds"),
     },
 }
+# One for each way of decoding, at the tallest tiles. Each is built for two architectures, to save time.
+DECODES = {
+    "block": (
+        ("fp8_group", "fp8_block", 512),
+        {"sm_90": (r"QGMMA\S+E4M3\.E4M3", "UTMALDG"), "gfx942": ("v_mfma",)},
+    ),
+    "group": (("fp8_group", "mxfp4", 512), {"sm_90": (r"QGMMA\S+E5M2\.E4M3",), "sm_100": ("UTCQMMA",)}),
+    "nvfp4": (("bf16", "nvfp4", 512), {"sm_100": ("UTCHMMA",), "gfx1250": ("tensor_load_to_lds",)}),
+    "int4": (("bf16", "int4_bf16_128", 512), {"sm_90": (r"LDSM\.16\.MT88\.4",), "sm_120": ("HMMA",)}),
+    "mixed": (("fp16", "int4", 512), {"sm_80": ("HMMA",), "gfx950": (r"v_mfma_f32_\w+_bf16",)}),
+}
+for name, (case, patterns_by_arch) in DECODES.items():
+    CASES[name] = case
+    for arch, patterns in patterns_by_arch.items():
+        WANTED[arch][name] = patterns
 DESCRIPTOR_STORES = {"sm_90": "UTMASTG", "gfx1250": "tensor_store_from_lds"}
 
 
@@ -53,9 +69,8 @@ def describe(kernel):
 
 def compile_gemm(arch, a_format, w_format, rows, wanted=None):
     info = dataclasses.replace(TARGETS[arch], sm_count=4)
-    x = torch.randn(4 * rows, 512)
-    a = x.bfloat16() if a_format == "bf16" else my.quantize(x, a_format)
-    w = pack_as(my.quantize(torch.randn(4, 512, 512), w_format), layout_for(arch))
+    a = in_format(torch.randn(4 * rows, 512), a_format)
+    w = pack_as(in_format(torch.randn(4, 512, 512), w_format), layout_for(arch))
     plan = Plan(info)
     a, w, offsets = plan.stand_ins((a, w, torch.arange(5) * rows))
     problem, operands, _ = prepare(plan, a, w, grouping="offsets", row_index=offsets)
@@ -72,7 +87,7 @@ def compile_quantize(arch):
 
 
 def compile_all(arch):
-    report = {name: compile_gemm(arch, *case) for name, case in CASES.items()}
+    report = {name: compile_gemm(arch, *CASES[name]) for name in WANTED[arch]}
     if arch in DESCRIPTOR_STORES:
         report["store"] = compile_gemm(
             arch, *CASES["a8w4"], wanted=lambda config: config.epilogue != "direct"
@@ -94,8 +109,7 @@ def report_of(reports, arch):
     return reports[arch]
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize(("arch", "case"), [(arch, case) for arch in TARGETS for case in WANTED[arch]])
 def test_the_default_uses_the_hardware_and_fits_it(reports, arch, case):
     kernel = report_of(reports, arch)[case]
     assert [pattern for pattern in WANTED[arch][case] if not re.search(pattern, kernel["words"])] == []
@@ -104,11 +118,11 @@ def test_the_default_uses_the_hardware_and_fits_it(reports, arch, case):
 
 
 def test_gfx942_keeps_ocp_fp8_from_its_fnuz_instructions(reports):
-    kernels = [reports["gfx942"]["a8w4"], *reports["gfx942"]["quantize"]]
+    kernels = [reports["gfx942"]["a8w4"], reports["gfx942"]["block"], *reports["gfx942"]["quantize"]]
     assert not any(re.search(FNUZ_INSTRUCTION, kernel["words"]) for kernel in kernels)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", WANTED["sm_90"])
 def test_no_hopper_product_outlives_the_registers_that_it_reads(reports, case):
     assert reports["sm_90"][case]["clobbered"] == []
 

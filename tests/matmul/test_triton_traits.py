@@ -1,60 +1,24 @@
 """Forces each method, tile, pipeline, epilogue and layout of the Triton GEMM, and checks it in float64."""
 
-import dataclasses
-
 import pytest
 import torch
+from triton_traits import HALVES, UNWRITTEN, assert_close, exact, methods_of, multiply, operand, ragged
 
 import moeyard as my
 from moeyard.formats.numbers import FORMATS
-from moeyard.matmul import api
 from moeyard.matmul.layouts import LAYOUTS
-from moeyard.matmul.triton import gemm, space
+from moeyard.matmul.samples import FORMAT_PAIRS
+from moeyard.matmul.triton import space
 from moeyard.matmul.weight import pack_as
 from moeyard.runtime.accuracy import worst_row_error
 from moeyard.runtime.device import device_info
-from moeyard.runtime.ops import planned
-
-prepare, launch = planned(api.prepare), planned(gemm.launch)
-INTERPRETER = device_info(torch.device("cpu"))  # offers every trait; a GPU emulates those that it lacks
-BASE = space.TritonConfig("bf16", 16, 128, 128, 4, 2, 1, "async", "direct")
-HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-UNWRITTEN = -12345.0
-
-
-def operand(format, *shape, device):
-    """Blocks differ in size, so that a scale read from the wrong place shows."""
-    sizes = torch.randint(-3, 4, (*shape[:-1], shape[-1] // 32)).exp2().repeat_interleave(32, -1)
-    x = (torch.randn(shape) * sizes).to(device)
-    return x.to(HALVES[format]) if format in HALVES else my.quantize(x, format, backend="torch")
-
-
-def exact(x):
-    return x.double() if isinstance(x, torch.Tensor) else x.dequantize(torch.float64)
-
-
-def multiply(a, q, layout="plain", options=None, **traits):
-    weight = pack_as(q, LAYOUTS[layout]) if isinstance(q, my.QuantizedTensor) else q
-    problem, operands, out = prepare(a, weight, **{"out_dtype": torch.float32} | (options or {}))
-    out.fill_(UNWRITTEN)
-    launch(problem, operands, dataclasses.replace(BASE, **traits))
-    return out
-
-
-def methods_of(a, q, layout, **options):
-    return space.methods(prepare(a, pack_as(q, LAYOUTS[layout]), **options)[0], INTERPRETER)
-
-
-def assert_close(out, expected, method="bf16"):
-    on_fp8_cores = out.is_cuda and method in ("fp8", "scaled")
-    assert worst_row_error(out, expected) <= (1e-3 if on_fp8_cores else 1e-5)
 
 
 @pytest.mark.parametrize("layout", ["plain", "hopper"])
-@pytest.mark.parametrize("w_format", FORMATS)
-@pytest.mark.parametrize("a_format", [*HALVES, *FORMATS])
+@pytest.mark.parametrize(("a_format", "w_format"), FORMAT_PAIRS)
 def test_every_format_pair_by_every_method(device, a_format, w_format, layout):
-    a, q = operand(a_format, 5, 160, device=device), operand(w_format, 71, 160, device=device)
+    k = ragged(144, a_format, w_format)
+    a, q = operand(a_format, 5, k, device=device), operand(w_format, 71, k, device=device)
     for method in methods_of(a, q, layout):
         assert_close(multiply(a, q, layout, method=method), exact(a) @ exact(q).T, method)
 

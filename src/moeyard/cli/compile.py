@@ -74,6 +74,7 @@ def _workloads(model: Model, tokens: tuple[int, ...]) -> list[Calls]:
         sized(dtype=torch.float16),
         *(sized(weight_format=name) for name in formats_for("weights")),
         *(sized(activation_format=name) for name in formats_for("activations") if name in FORMATS),
+        sized(weight_format="fp8_block", activation_format="fp8_group"),
         *(sized(kv_cache=name) for name in KV_CACHES),
     ]
 

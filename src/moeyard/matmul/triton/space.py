@@ -167,6 +167,8 @@ def shared_bytes(problem: Problem, config: TritonConfig) -> int:
     a_tile = config.block_m * row_bytes(problem.a_format, config.block_k)
     w_tile = config.block_n * row_bytes(problem.w_format, config.block_k)
     total = config.stages * (a_tile + w_tile) + 1024
+    if problem.weights.element.bits == 16:  # gfx950 pads their rows
+        total += 1024
     if scales_each_step(problem) or problem.weights.block == PANEL_K:  # such scales are read in copies
         total += config.stages * 8 * config.block_n + config.stages * 4 * 64 * config.warps
     if config.method == "bf16" and problem.a_format != "bf16":
