@@ -198,6 +198,7 @@ def _default_tile(problem: Problem, info: DeviceInfo, method: str) -> TileShape:
     else:
         # Each column of tiles widens quantized activations anew, so fewer columns pay.
         has_registers = problem.grouping == "dense" and problem.weights.element.bits == 4
+        has_registers &= not scales_each_step(problem)
         widths = (256, 128) if _widens(problem, method) and has_registers and block_m == 128 else (128,)
         block_n = next((each for each in widths if _tile_count(problem, block_m, each) >= info.sm_count), 64)
     # With 4 warps, two programs on plain 16-bit activations can share the registers of a Hopper SM.
