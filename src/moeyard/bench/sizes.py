@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from moeyard.attention.registry import HALF
-from moeyard.formats.numbers import MX_BLOCK, formats_for
+from moeyard.formats.numbers import ALL_FORMATS, MX_BLOCK, check_pair, formats_for
 from moeyard.matmul.api import MAX_ROWS
 from moeyard.matmul.samples import ACTIVATION_FORMATS
 from moeyard.matmul.weight import MAX_EXPERTS, MAX_K, MAX_N
@@ -51,6 +51,7 @@ def gemm_sizes(text: str, capacity: int = 0) -> list[int]:
 def check_gemm_formats(a_format: str, w_format: str) -> None:
     check_choice("--activation-format", a_format, ACTIVATION_FORMATS)
     check_choice("--weight-format", w_format, formats_for("weights"))
+    check_pair(a_format, ALL_FORMATS[w_format], "--activation-format")
 
 
 def decode_sizes(text: str) -> tuple[int, int, int, int]:

@@ -159,11 +159,16 @@ def _native_tiling(problem: Problem, config: "NativeConfig") -> Tiling:
         multicast=config.multicast,
         blocks_per_sm=config.blocks,
         shared_bytes=shared_bytes(problem, config),
+        streamed=config.streamed,
         traits={
             "pipeline": "warp_specialized",
             "epilogue": "shared_sum" if is_split else config.epilogue,
             "scheduler": "split_k" if is_split else "persistent",
-            "operand": "fp8" if operand.bits == 8 else operand.name,
+            "operand": "fp8_token_major"
+            if config.token_major
+            else "fp8"
+            if operand.bits == 8
+            else operand.name,
         },
     )
 
@@ -184,6 +189,7 @@ def _triton_tiling(problem: Problem, config: "TritonConfig") -> Tiling:
         multicast=1,
         blocks_per_sm=1,  # only the compiler knows how many fit
         shared_bytes=shared_bytes(problem, config),
+        streamed=False,
         traits={
             "pipeline": config.pipeline,
             "epilogue": "workspace_sum" if is_split else config.epilogue,

@@ -8,16 +8,17 @@ import torch
 
 from moeyard.bench.gemm_shapes import DEEPSEEK, GPT_OSS, spread
 from moeyard.bench.sizes import check_gemm_formats, gemm_sizes
-from moeyard.formats.numbers import formats_for
+from moeyard.formats.numbers import ALL_FORMATS, check_pair, formats_for
 from moeyard.matmul.api import resolve_backend
 from moeyard.matmul.layouts import STRIP_ROWS, layout_for
+from moeyard.matmul.native.route import route_for
 from moeyard.matmul.routings import ROUTINGS
 from moeyard.matmul.samples import ACTIVATION_FORMATS
 from moeyard.matmul.scale_range import ScaleRange
 from moeyard.matmul.selection import GEMM
 from moeyard.matmul.space import Grouping, Output, Problem
 from moeyard.runtime.checks import check_choice, check_int
-from moeyard.runtime.device import DeviceInfo, device_info
+from moeyard.runtime.device import H100, DeviceInfo, device_info
 from moeyard.select.selector import Selector
 
 # (N, K) of the experts of DeepSeek-V3, gpt-oss, Qwen3-30B, Qwen3-235B, DeepSeek-V2-Lite and GLM-4.5.
@@ -97,6 +98,7 @@ class Shape(NamedTuple):
         check_choice("routing", self.routing, ROUTINGS)
         check_choice("a_format", self.a_format, ACTIVATION_FORMATS)
         check_choice("w_format", self.w_format, formats_for("weights"))
+        check_pair(self.a_format, ALL_FORMATS[self.w_format], "a_format")
         check_choice("output", self.output, get_args(Output))
         check_choice("gathered", self.gathered, (False, True))
 
@@ -179,6 +181,8 @@ def _output(gated: bool) -> Output:
 
 
 def _check_formats(a_format: str, w_format: str, gathered: bool) -> None:
-    if gathered and a_format != "bf16" and (a_format not in ("fp16", "fp8_row") or w_format != "mxfp4"):
-        raise ValueError("--gathered takes bf16 activations, or fp16 or fp8_row ones with mxfp4 weights")
     check_gemm_formats(a_format, w_format)
+    if gathered and route_for(Shape(1, 1, 1, a_format=a_format, w_format=w_format).problem(H100)).widen:
+        raise ValueError(
+            f"--gathered does not take {a_format} x {w_format}, whose activations are first widened"
+        )

@@ -1,5 +1,7 @@
 """A configuration of the native GEMM, and what it takes of an SM."""
 
+import math
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,9 +28,10 @@ class NativeConfig(Config):
     blocks: int = 1  # that fit on an SM together
     epilogue: str = "direct"  # or "tma"
     token_major: bool = False  # tokens lie along the tensor cores' M axis, and the warpgroups divide them
+    streamed: bool = False  # stream-K: all clusters share the tiles of a last wave that is not full
 
     def __str__(self) -> str:
-        return super().__str__().removesuffix(",token_major=False")  # as pins and tables have it
+        return re.sub(r",\w+=False", "", super().__str__())  # as released pins and tables have it
 
     @property
     def backend(self) -> str:
@@ -60,32 +63,35 @@ class Registers(NamedTuple):
     producer_warps: int
     consumer: int  # for each thread, once the producers have given up theirs; 0 if they need not
     producer: int
-    is_scarce: bool = False  # whether a full tile must do with the loop of a narrow one
+    is_scarce: bool = False  # whether it must do with the slower main loop
 
 
 def registers(problem: Problem, config: NativeConfig) -> Registers | None:
     """How the block's registers are divided, or None if its consumers would spill."""
-    sums = config.strips * config.tokens // 2
-    words = 2 * problem.weights.element.bits  # of a panel, in each lane
-    route = route_for(problem)
-    if config.token_major:
-        return _divided(problem, config, sums + 64 + 36)
-    if adds_by_panel(problem):
-        partial_sums = config.tokens // (4 if config.tokens > 128 else 2)
-        fragments = 16 if route.operand.bits == 8 else 40
-        return _divided(
-            problem, config, sums + partial_sums + fragments + 16 + 24 * scales_each_panel(problem) + 14 * (config.tokens == 256)
-        )
-    if route.weight_terms > 1 or problem.weights.element.bits == 16:
-        return _divided(problem, config, sums + 32 * route.weight_terms + 44)
-    words += 2 * (scale_bytes_in_panel(problem.weights) > 4)
-    needed = sums + config.strips * (24 + words) + 28
-    if width_step(problem, config) == config.tokens:
-        return _divided(problem, config, needed)
-    if ample := _divided(problem, config, needed + _LOOP_REGISTERS):
+    needed, for_faster_loop = _needed_registers(problem, config)
+    if for_faster_loop is not None and (ample := _divided(problem, config, needed + for_faster_loop)):
         return ample
     scarce = _divided(problem, config, needed)
     return scarce and scarce._replace(is_scarce=True)
+
+
+def _needed_registers(problem: Problem, config: NativeConfig) -> tuple[int, int | None]:
+    """What a consumer thread needs, and how many more for the faster main loop, if there is one."""
+    route, sums = route_for(problem), config.strips * config.tokens // 2
+    has_widths = width_step(problem, config) < config.tokens
+    if config.token_major:
+        return sums + 64 + 40, None
+    if adds_by_panel(problem):
+        pieces = 2 if config.tokens > 128 else 1
+        partial_sums = min(config.tokens, 128) // 2 if has_widths else config.tokens // 2 // pieces
+        others = (16 if problem.grouping == "dense" else 24) + 16 * scales_each_panel(problem)
+        if route.operand.bits == 16:
+            return sums + partial_sums + 48 + others, None
+        return sums + partial_sums + 16 + others, 32 if config.tokens > 64 else None
+    if route.weight_terms > 1 or problem.weights.element.bits == 16:
+        return sums + 32 * route.weight_terms + 44, None
+    words = 2 * problem.weights.element.bits + 2 * (scale_bytes_in_panel(problem.weights) > 4)  # of a panel
+    return sums + config.strips * (24 + words) + 28, _LOOP_REGISTERS * has_widths
 
 
 def _divided(problem: Problem, config: NativeConfig, needed: int) -> Registers | None:
@@ -96,7 +102,7 @@ def _divided(problem: Problem, config: NativeConfig, needed: int) -> Registers |
     # Registers move between whole warpgroups, within what the block was launched with.
     groups = config.consumers + 1
     pool = _REGISTERS_PER_LANE // (groups * config.blocks) // 8 * 8 * groups
-    is_busy = config.tile_strips >= 4 or problem.gathered or scales_each_panel(problem)
+    is_busy = config.tile_strips >= 4 or problem.gathered or config.streamed or scales_each_panel(problem)
     for producer in (40,) if is_busy else (40, 32, 24):
         consumer = min(240, (pool - producer) // config.consumers // 8 * 8)
         if needed <= consumer:
@@ -150,6 +156,15 @@ def shared_bytes(problem: Problem, config: NativeConfig) -> int:
         problem, config
     )
     return config.k_groups * ring + scratch + 8 + 12 * table_experts(problem)
+
+
+def stream_shares(problem: Problem) -> tuple[int, int]:
+    """In panels: the least share of the last wave that a cluster takes, and the most that saves any time.
+
+    Handing on a tile's sums takes about as long as two of its panels, and so does receiving them.
+    """
+    panels = token_panels(problem)
+    return math.isqrt(2 * panels) + 1, max(panels - 5, 0)
 
 
 def row_tiles(problem: Problem, config: NativeConfig) -> int:

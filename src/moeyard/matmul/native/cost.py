@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moeyard.matmul.features import usable_sms
+from moeyard.matmul.features import streamed_waves, usable_sms
 from moeyard.matmul.layouts import PANEL_K, STRIP_ROWS, panel_bytes
 from moeyard.matmul.native import config as shape
 from moeyard.matmul.native.config import NativeConfig
-from moeyard.matmul.native.route import route_for
+from moeyard.matmul.native.route import route_for, scales_each_panel
 from moeyard.matmul.space import Problem
 from moeyard.runtime.arithmetic import ceil_div, round_up
 from moeyard.runtime.device import DeviceInfo
@@ -44,14 +44,36 @@ class Constants(NamedTuple):
 
 
 CONSTANTS = {
-    16: Constants(3.09, 287, 0.686, 10.1, 56.7, 1.12, 1580, 236, 20.2, 13, 4.1, 95.8, 4440, 1070, 3.91),
-    8: Constants(2.01, 202, 1.13, 28.7, 160, 1.22, 843, 121, 13.4, 9.1, 7.13, 52.7, 4350, 5950, 3.11),
+    "decoded to 16 bits": Constants(
+        3.09, 287, 0.686, 10.1, 56.7, 1.12, 1580, 236, 20.2, 13, 4.1, 95.8, 4440, 1070, 3.91
+    ),
+    "decoded to 8 bits": Constants(
+        2.01, 202, 1.13, 28.7, 160, 1.22, 843, 121, 13.4, 9.1, 7.13, 52.7, 4350, 5950, 3.11
+    ),
+    "16-bit weights": Constants(
+        3.6, 100, 0.686, 10.1, 56.7, 1.12, 1580, 236, 20.2, 13, 4.1, 95.8, 4440, 1070, 3.91
+    ),
+    "16 bits, scaled by panel": Constants(
+        4, 287, 1.13, 28.7, 56.7, 1.12, 1580, 236, 20.2, 13, 4.1, 95.8, 4440, 1070, 3.91
+    ),
+    "8 bits, scaled by panel": Constants(
+        2.5, 100, 2, 28.7, 70, 1.22, 843, 121, 13.4, 9.1, 7.13, 52.7, 4350, 5950, 3.11
+    ),
 }
+_TOKEN_MAJOR_STEP = 0.8  # of the transposed tile's
+
+
+def main_loop(problem: Problem) -> str:
+    """Which of the CONSTANTS apply."""
+    bits = route_for(problem).operand.bits
+    if scales_each_panel(problem):
+        return f"{bits} bits, scaled by panel"
+    return "16-bit weights" if problem.weights.element.bits == 16 else f"decoded to {bits} bits"
 
 
 def estimates_us(problem: Problem, configs: Sequence[NativeConfig], info: DeviceInfo) -> np.ndarray:
     bits = route_for(problem).operand.bits
-    c, config = CONSTANTS[bits], side_by_side(configs)
+    c, config = CONSTANTS[main_loop(problem)], side_by_side(configs)
 
     def slowest(*limits: Any) -> Any:
         return sum(limit**c.sharpness for limit in limits) ** (1 / c.sharpness)
@@ -61,7 +83,10 @@ def estimates_us(problem: Problem, configs: Sequence[NativeConfig], info: Device
     token_tiles = counts.sum(axis=0)
     blocks = np.ceil(busy_experts * token_tiles) * shape.row_tiles(problem, config) * config.cluster
     tiles = np.ceil(blocks / usable_sms(config.cluster, info))  # for each SM
-    together, strips = np.minimum(config.blocks, tiles), config.tile_strips
+    if config.streamed.any():
+        shared = streamed_waves(blocks / usable_sms(config.cluster, info), shape.token_panels(problem))
+        tiles = np.where(config.streamed, shared, tiles)
+    together, strips = np.clip(tiles, 1, config.blocks), config.tile_strips
     weight_bytes = panel_bytes(problem.weights)
 
     # One step, at the pace of whichever unit is slowest.
@@ -71,6 +96,7 @@ def estimates_us(problem: Problem, configs: Sequence[NativeConfig], info: Device
     tensor, decode = c.tensor * widths, c.decode + c.decode_per_token * widths
     chain = (tensor + decode + c.latency) / (config.consumers * together)
     step = (slowest(tensor, decode, chain, load, ring) * counts).sum(axis=0) / token_tiles
+    step = np.where(config.token_major, _TOKEN_MAJOR_STEP * step, step)
 
     steps = ceil_div(shape.token_panels(problem), config.slices) * config.k_groups * strips
     store = np.where(config.epilogue == "tma", c.staged_store, c.direct_store)

@@ -13,12 +13,11 @@
 // ---- Consumers
 
 DEVICE void consume(const Params& p, Place at) {
-  const Slice slice(p, at.k_group);
   const Reader reader(at);
   Ring ring(at.k_group);
-  Turns::open(at);
-  for_each_tile(p, [&](const Tile& tile) { consume_tile(p, tile, slice, at, reader, ring); });
-  Turns::close(at);
+  for_each_tile(p, at.k_group, [&](const Tile& tile, const Slice& slice) {
+    consume_tile(p, tile, slice, at, reader, ring);
+  });
   if constexpr (STAGED_STORE) bulk_wait_read<0>();  // shared memory must outlive the stores that read it
 }
 
@@ -48,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) gemm(const
   // No barrier is used, from here or from another block, before it exists. The fence that follows
   // their set-up is all the ordering needed.
   if constexpr (kClusterSize > 1) cluster_arrive();
-  if (!kGrouped && is_producer) prefetch_weights(p, Slice(p, producer), lane);
+  if (!kGrouped && is_producer) prefetch_weights(p, producer, lane);
   if constexpr (kClusterSize > 1) cluster_wait();
   __syncthreads();
 

@@ -19,7 +19,6 @@ from moeyard.runtime.cpp.params import EVICT_FIRST, EVICT_NORMAL, TensorMap
 from moeyard.runtime.cpp.source import KernelSource
 from moeyard.runtime.plan import Geometry, Plan
 
-XP = {"XP_LOOP": 0, "XP_TURNS": 0, "XP_AHEAD": 0}
 _SOURCE = Path(__file__).with_name("gemm.cuh")
 # Asked of L2 while the previous kernel ends. More than this delays the first panels, which costs most
 # for tiles that are not bound by memory.
@@ -71,6 +70,7 @@ def launch(plan: Plan, problem: Problem, operands: Operands, config: NativeConfi
         "bias_type": 0 if bias is None else DTYPE_CODES[bias.dtype],
         "index_is_int64": row_index is not None and row_index.dtype == torch.int64,
     }
+    params |= _mailboxes(plan, problem, config, geometry.grid[0])
     plan.launch(source, params | _sizes(problem, config, geometry.grid[0] // config.cluster), geometry)
 
 
@@ -91,7 +91,7 @@ def kernel_source(
         WEIGHT_TERMS=route.weight_terms,
         TOKEN_GROUP_SCALES=problem.activations.has_fp32_block_scales,
         TOKEN_MAJOR=config.token_major,
-        **XP,
+        STREAMED=config.streamed,
         OPERAND_TYPE=route.operand.code,
         OUT_TYPE=DTYPE_CODES[problem.out_dtype],
         TOKEN_SCALES=problem.activations.has_row_scale,
@@ -132,8 +132,18 @@ def _geometry(plan: Plan, source: KernelSource, problem: Problem, config: Native
         resident = (
             plan.resident_clusters(source, block) if config.cluster > 1 else info.sm_count * config.blocks
         )
-        clusters = min(clusters, resident)
+        clusters = resident if config.streamed else min(clusters, resident)
     return block._replace(grid=(clusters * config.cluster,))
+
+
+def _mailboxes(plan: Plan, problem: Problem, config: NativeConfig, blocks: int) -> dict[str, Any]:
+    """The parameters of stream-K."""
+    least_share, most_share = shape.stream_shares(problem)
+    sums = flags = None
+    if config.streamed:
+        sums = plan.empty((blocks, config.tokens * config.tile_strips * STRIP_ROWS), torch.float32)
+        flags = plan.empty((blocks, 4 * config.consumers), torch.int64)
+    return {"shared_sums": sums, "shared_flags": flags, "least_share": least_share, "most_share": most_share}
 
 
 def _sizes(problem: Problem, config: NativeConfig, clusters: int) -> dict[str, Any]:

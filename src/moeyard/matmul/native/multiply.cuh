@@ -2,6 +2,7 @@
 #pragma once
 
 #include "multiply_by_panel.cuh"
+#include "shares.cuh"
 
 // All widths share one set of registers, and so one epilogue.
 template <int kWidth>
@@ -104,7 +105,7 @@ DEVICE void multiply_strip_by_strip(Ring& ring, int panels, Place at, const Read
     for (int own = 0; own < STRIPS; ++own) {
       Panel panel;
       panel.load(ring, own, reader);
-      start_panel<Types, false>(panel, rows[own], true, fragments, ring.tokens(), at,
+      start_panel<Types, false>(panel, rows[own], true, fragments, ring.tokens(),
                                 first_sums<kWidth>(sums[own]));
       wgmma_wait<0>();
       pin_registers(first_sums<kWidth>(sums[own]));
@@ -161,5 +162,6 @@ DEVICE void consume_tile(const Params& p, const Tile& tile, const Slice& slice, 
 #pragma unroll
   for (int own = 0; own < STRIPS; ++own) pin_registers(sums[own]);
   multiply(ring, slice.end - slice.begin, tile.tokens, at, reader, rows, sums);
+  if (!join_shares(p, tile, slice, reinterpret_cast<float (&)[kThreadSums]>(sums))) return;
   finish_tile(p, tile, at, slice.index, rows, sums);
 }

@@ -39,46 +39,33 @@ struct PanelScales {
   }
 };
 
-// A store that never happens. Without it the assembler moves a decode behind the wait that it should fill.
-DEVICE void keep_here(const BlockFragments& fragments, bool never) {
-#pragma unroll
-  for (int i = 0; i < kBlockFragments; ++i) {
-    const u32(&each)[4] = fragments[i];
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p st.volatile.shared.v4.u32 [%4], {%0, %1, %2, %3}; }" ::"r"(each[0]),
-                 "r"(each[1]), "r"(each[2]), "r"(each[3]), "r"(int(never))
-                 : "memory");
-  }
-}
-
 // With `decodes`, each block is decoded while the tensor cores work on those before it.
 template <class Types, bool kFromZero = true, int kCount>
 DEVICE void start_panel(const Panel& panel, const Row (&rows)[2], bool decodes, PanelFragments& fragments,
-                        u32 tokens_at, Place at, float (&partial)[kCount]) {
+                        u32 tokens_at, float (&partial)[kCount]) {
   const u64 tokens = matrix_descriptor(tokens_at);
   pin_registers(partial);
 #pragma unroll
-  for (int block = 0; block < (decodes ? XP_AHEAD : 0); ++block)
-    decode_block(panel, block, rows, fragments[block]);
-  Turns::take(at);
-#pragma unroll
   for (int block = 0; block < kPanelBlocks; ++block) {
-    if (decodes && block >= XP_AHEAD) decode_block(panel, block, rows, fragments[block]);
-    if ((decodes && block >= XP_AHEAD) || block == 0) wgmma_fence();
+    if (decodes) decode_block(panel, block, rows, fragments[block]);
+    if (decodes || block == 0) wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kBlockFragments; ++i)
       wgmma<Types>(partial, fragments[block][i], tokens + token_offset(block, i),
                    !kFromZero || block + i > 0);
   }
   wgmma_commit();
-  Turns::pass(at);
 }
 
-// While one warpgroup adds, another multiplies.
+// There are registers for 128 tokens' partial sums, so a wider tile is multiplied in pieces.
+template <int kWidth>
+constexpr int kPiecesOf = kWidth > 128 ? 2 : 1;
+
+// While one warpgroup decodes or adds, another multiplies.
 template <class Types, int kWidth>
 DEVICE void multiply_then_add(Ring& ring, int panels, Place at, const Reader& reader, const Rows& rows,
                               Sums& sums) {
-  constexpr int kPieces = kWidth > 128 ? 2 : 1;  // there are registers for 128 tokens' partial sums
-  constexpr int kPiece = kWidth / kPieces;
+  constexpr int kPieces = kPiecesOf<kWidth>, kPiece = kWidth / kPieces;
   float partial[kPiece / 2];
   PanelFragments fragments;
   for (int i = 0; i < panels; ++i, ring.advance()) {
@@ -90,7 +77,7 @@ DEVICE void multiply_then_add(Ring& ring, int panels, Place at, const Reader& re
       const PanelScales scales(panel, ring, at);
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece) {
-        start_panel<Types>(panel, rows[own], piece == 0, fragments, ring.tokens() + piece * kPiece * 128, at,
+        start_panel<Types>(panel, rows[own], piece == 0, fragments, ring.tokens() + piece * kPiece * 128,
                            partial);
         wgmma_wait<0>();
         pin_registers(partial);
@@ -101,55 +88,24 @@ DEVICE void multiply_then_add(Ring& ring, int panels, Place at, const Reader& re
   }
 }
 
-// The tokens are cut into pieces, and each piece is added while the next is multiplied. The next panel is
-// fetched meanwhile too. No product is in flight when the loop turns: see `multiply_narrow_16bit`.
-template <class Types, int kWidth>
-DEVICE void multiply_while_adding(Ring& ring, int panels, Place at, const Reader& reader, const Rows& rows,
-                                  Sums& sums) {
-  constexpr int kPieces = kWidth > (TOKENS > 192 ? 128 : 192) ? 4 : 2, kPiece = kWidth / kPieces;
-  float partial[2][kPiece / 2] = {};
-  PanelFragments fragments;
-  Panel panel;
-  wait_for_stage(ring);
-  panel.load(ring, 0, reader);
-  PanelScales scales(panel, ring, at);
-  for (int left = panels - 1; left >= 0; --left) {
-    const u32 tokens = ring.tokens(), empty = ring.empty();
+// A store that never happens. Without it the assembler moves a decode behind the wait that it should fill.
+DEVICE void keep_here(const BlockFragments& fragments, bool never) {
 #pragma unroll
-    for (int own = 0; own < STRIPS; ++own) {
-      start_panel<Types>(panel, rows[own], true, fragments, tokens, at, partial[0]);
-      wgmma_wait<1>();  // which is so already, but the assembler must be told
-      pin_registers(partial[1]);
-      scales.add(partial[1], kWidth - kPiece, sums[(own + STRIPS - 1) % STRIPS]);  // zeros, the first time
-      scales = PanelScales(panel, ring, at);
-#pragma unroll
-      for (int piece = 1; piece < kPieces; ++piece) {
-        pin_registers(sums[own]);
-        start_panel<Types>(panel, rows[own], false, fragments, tokens + piece * kPiece * 128, at,
-                           partial[piece % 2]);
-        wgmma_wait<1>();  // the piece before this one
-        pin_registers(partial[(piece - 1) % 2]);
-        scales.add(partial[(piece - 1) % 2], (piece - 1) * kPiece, sums[own]);
-      }
-      pin_registers(sums[own]);
-      if (own == STRIPS - 1) {
-        ring.advance();
-        if (left > 0) wait_for_stage(ring);  // after the last, the load below reads bytes that nothing uses
-      }
-      panel.load(ring, (own + 1) % STRIPS, reader);
-      wgmma_wait<0>();
-      pin_registers(partial[1]);
-    }
-    release_stage(empty, at.lane);
+  for (int i = 0; i < kBlockFragments; ++i) {
+    const u32(&each)[4] = fragments[i];
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %4, 0; @p st.volatile.shared.v4.u32 [%4], {%0, %1, %2, %3}; }" ::"r"(
+            each[0]),
+        "r"(each[1]), "r"(each[2]), "r"(each[3]), "r"(int(never))
+        : "memory");
   }
-  scales.add(partial[1], kWidth - kPiece, sums[STRIPS - 1]);
 }
 
 // The same, but the next strip is fetched and decoded while the tensor cores work on this one.
 template <class Types, int kWidth>
 DEVICE void multiply_decoding_ahead(Ring& ring, int panels, Place at, const Reader& reader, const Rows& rows,
                                     Sums& sums) {
-  constexpr int kPieces = kWidth > 128 ? 2 : 1, kPiece = kWidth / kPieces;
+  constexpr int kPieces = kPiecesOf<kWidth>, kPiece = kWidth / kPieces, kPieceBlocks = kPanelBlocks / kPieces;
   float partial[kPiece / 2];
   PanelFragments fragments[2];
   Panel panel;
@@ -165,7 +121,7 @@ DEVICE void multiply_decoding_ahead(Ring& ring, int panels, Place at, const Read
       const PanelScales scales(panel, ring, at);
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece) {
-        start_panel<Types>(panel, rows[own], false, fragments[turn], tokens + piece * kPiece * 128, at, partial);
+        start_panel<Types>(panel, rows[own], false, fragments[turn], tokens + piece * kPiece * 128, partial);
         if (piece == 0) {
           if (next == 0) {
             ring.advance();
@@ -174,11 +130,9 @@ DEVICE void multiply_decoding_ahead(Ring& ring, int panels, Place at, const Read
           panel.load(ring, next, reader);
         }
 #pragma unroll
-        for (int block = 0; block < kPanelBlocks; ++block) {
-          if (piece == (kPieces > 1 && block >= XP_AHEAD)) {
-            decode_block(panel, block, rows[next], fragments[1 - turn][block]);
-            keep_here(fragments[1 - turn][block], panels < 0);
-          }
+        for (int block = piece * kPieceBlocks; block < (piece + 1) * kPieceBlocks; ++block) {
+          decode_block(panel, block, rows[next], fragments[1 - turn][block]);
+          keep_here(fragments[1 - turn][block], panels < 0);
         }
         wgmma_wait<0>();
         pin_registers(partial);
@@ -193,10 +147,9 @@ DEVICE void multiply_decoding_ahead(Ring& ring, int panels, Place at, const Read
 template <class Types, int kWidth>
 DEVICE void multiply_by_panel(Ring& ring, int panels, Place at, const Reader& reader, const Rows& rows,
                               Sums& sums) {
-  if constexpr (XP_LOOP == 2 && kWidth >= 64) {
+  // Memory bounds a narrower tile, which should not keep its stage while it waits for the next.
+  if constexpr (kWidth > 64 && !SCARCE_REGISTERS) {
     multiply_decoding_ahead<Types, kWidth>(ring, panels, at, reader, rows, sums);
-  } else if constexpr (XP_LOOP == 1 && kWidth >= 96) {
-    multiply_while_adding<Types, kWidth>(ring, panels, at, reader, rows, sums);
   } else {
     multiply_then_add<Types, kWidth>(ring, panels, at, reader, rows, sums);
   }

@@ -4,9 +4,12 @@
 #include "tiles.cuh"
 
 // Runs before the previous kernel has ended. That kernel may yet write these bytes, so they go to L2 only.
-DEVICE void prefetch_weights(const Params& p, const Slice& slice, int lane) {
+DEVICE void prefetch_weights(const Params& p, int k_group, int lane) {
   Tile tile;
-  if (!find_tile(p, blockIdx.x / kClusterSize, tile) || tile.first_token > 0) return;
+  Slice slice(p, k_group);
+  const bool has_work =
+      STREAMED ? find_streamed_work(p, 0, tile, slice) : find_tile(p, blockIdx.x / kClusterSize, tile);
+  if (!has_work || tile.first_token > 0) return;
   const int panels = min(min(slice.end, p.weight_panels) - slice.begin, p.prefetch_panels);
   for (int i = lane; i < panels * kTileStrips; i += 32) {
     const i64 panel =
@@ -124,9 +127,8 @@ constexpr bool kAllLanesProduce = GATHERED || TOKEN_GROUP_SCALES;
 
 // Called by one lane, or with kAllLanesProduce by all of the ring's warps.
 DEVICE void produce(const Params& p, int k_group, int warp, int lane) {
-  const Slice slice(p, k_group);
   Ring ring(k_group);
-  for_each_tile(p, [&](const Tile& tile) {
+  for_each_tile(p, k_group, [&](const Tile& tile, const Slice& slice) {
     const Gather gather(p, tile, warp, lane);
     for (int panel = slice.begin; panel < slice.end; ++panel, ring.advance()) {
       const bool has_scales = TOKEN_GROUP_SCALES && (panel - slice.begin) % kScaleBatch == 0;

@@ -22,6 +22,8 @@ struct Params {
   const void* bias;
   const void* row_index;
   const u64* row_addresses;  // [groups, m]; with SCATTERED they replace `out`, and 0 skips a row
+  float4* shared_sums;       // with STREAMED, [blocks, consumer warps, kThreadSums / 4, 32]
+  u64* shared_flags;         // [blocks, consumer warps]
   u8* out;
   i64 out_group_stride;  // strides count elements
   i64 out_row_stride;
@@ -41,6 +43,8 @@ struct Params {
   int weight_panels;
   int token_panels;  // twice weight_panels when the tokens come as two planes
   int prefetch_panels;
+  int least_share;  // with STREAMED, the fewest panels of the last wave that a cluster takes
+  int most_share;   // and the most that are worth cutting its tiles for
   int bias_type;
   bool by_counts;
   bool index_is_int64;
@@ -83,6 +87,7 @@ constexpr int kTokensInCopy = kSteps > 1 ? WIDTH_STEP : TOKENS / MULTICAST;
 
 // A fragment is one warp's sums for 16 weight rows and 8 tokens: a float4 in each lane.
 constexpr int kFragmentBytes = 512;
+constexpr int kThreadSums = STRIPS * TOKENS / 2;
 constexpr int kWarpFragments = TOKENS / 8;
 constexpr int kStripFragments = ROW_GROUPS * 4 * kWarpFragments;  // of one strip of each warpgroup
 

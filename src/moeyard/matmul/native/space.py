@@ -12,7 +12,7 @@ from moeyard.matmul.layouts import HOPPER, panel_bytes
 from moeyard.matmul.native import config as shape
 from moeyard.matmul.native.config import NativeConfig
 from moeyard.matmul.native.cost import estimates_us
-from moeyard.matmul.native.route import Route, adds_by_panel, route_for
+from moeyard.matmul.native.route import Route, adds_by_panel, folds_scales, route_for
 from moeyard.matmul.scale_range import ScaleRange
 from moeyard.matmul.space import Problem
 from moeyard.runtime.arithmetic import ceil_div
@@ -20,9 +20,25 @@ from moeyard.runtime.device import DeviceInfo
 from moeyard.select.features import side_by_side
 
 _TOKENS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
-_WARPGROUPS = ((1, 1, 2), (1, 1, 3), (1, 1, 4), (2, 1, 1), (2, 1, 2), (3, 1, 1), (4, 1, 1), (2, 2, 1))
+_TOKENS_BETWEEN = (
+    112,
+    160,
+    224,
+)  # for dense fp8, whose tiles cannot narrow and whose speed a part-filled one costs most
+_WARPGROUPS = (
+    (1, 1, 1),
+    (1, 1, 2),
+    (1, 1, 3),
+    (1, 1, 4),
+    (2, 1, 1),
+    (2, 1, 2),
+    (3, 1, 1),
+    (4, 1, 1),
+    (2, 2, 1),
+)
 _CLUSTERS = ((1, 1), (1, 2), (2, 1), (4, 1), (8, 1))
 _LEAST_STAGES, _MOST_STAGES = 3, 16
+_MOST_STREAMED_WAVES = 12
 _WEIGHT_BYTES_IN_FLIGHT = 68 << 10  # for each SM
 _RESERVED_SHARED_BYTES = 1024  # the system takes this much for each block
 
@@ -80,13 +96,16 @@ def _by_height(problem: Problem, info: DeviceInfo) -> list[tuple[list[NativeConf
 def fitting(problem: Problem, info: DeviceInfo) -> list[NativeConfig]:
     """All that fit an SM, whatever the sizes. `problem` is a `representative`."""
     found = []
-    majors = (
-        (False, True) if problem.weights.block_rows > 1 and route_for(problem).operand.bits == 8 else (False,)
-    )
-    for tokens, warpgroups, cluster, blocks, epilogue, token_major in itertools.product(
-        _TOKENS, _WARPGROUPS, _CLUSTERS, (1, 2), ("direct", "tma"), majors
+    for tokens, warpgroups, cluster, blocks, epilogue, token_major, streamed in itertools.product(
+        sorted(_TOKENS + _TOKENS_BETWEEN),
+        _WARPGROUPS,
+        _CLUSTERS,
+        (1, 2),
+        ("direct", "tma"),
+        (False, True),
+        (False, True),
     ):
-        config = NativeConfig(tokens, *warpgroups, *cluster, 0, blocks, epilogue, token_major)
+        config = NativeConfig(tokens, *warpgroups, *cluster, 0, blocks, epilogue, token_major, streamed)
         if _is_sensible(problem, config) and shape.registers(problem, config):
             room = (info.shared_memory + _RESERVED_SHARED_BYTES) // blocks - _RESERVED_SHARED_BYTES
             room -= shape.shared_bytes(problem, config)
@@ -111,7 +130,14 @@ def _useful_stages(problem: Problem, config: NativeConfig) -> int:
 
 
 def _is_sensible(problem: Problem, config: NativeConfig) -> bool:
-    if config.token_major and (config.tokens % 128 or config.row_groups != 2 or config.slices > 1):
+    is_fp8 = route_for(problem).operand.bits == 8
+    if config.tokens in _TOKENS_BETWEEN and not (is_fp8 and problem.grouping == "dense"):
+        return False
+    if config.consumers == 1 and not _suits_one_warpgroup(problem, config):
+        return False
+    if config.token_major and not (is_fp8 and _suits_token_major(problem, config)):
+        return False
+    if config.streamed and not _suits_streaming(problem, config):
         return False
     if config.blocks > 1 and config.tokens <= 16:
         return False
@@ -126,6 +152,25 @@ def _is_sensible(problem: Problem, config: NativeConfig) -> bool:
     return not (config.epilogue == "tma" and problem.output == "scattered")
 
 
+def _suits_one_warpgroup(problem: Problem, config: NativeConfig) -> bool:
+    """A tall tile of one strip: few tiles then still fill the GPU, and each weight is read once."""
+    is_alone = config.blocks == config.multicast == 1 and config.split <= 2
+    return is_alone and problem.grouping == "dense" and config.tokens >= 64 and config.epilogue == "direct"
+
+
+def _suits_token_major(problem: Problem, config: NativeConfig) -> bool:
+    has_whole_runs = config.tokens % 128 == 0 and config.row_groups == 2
+    return has_whole_runs and problem.weights.block_rows > 1 and config.slices == config.blocks == 1
+
+
+def _suits_streaming(problem: Problem, config: NativeConfig) -> bool:
+    """Only the largest tiles need it. Others fill the GPU by being small."""
+    is_large = config.tokens >= 128 and config.tokens * config.tile_strips >= 384
+    is_persistent = config.slices == config.blocks == 1
+    is_timed = not folds_scales(problem.weights) or route_for(problem).operand.bits == 8
+    return is_large and is_persistent and is_timed and not problem.gathered
+
+
 def _suit_sizes(problem: Problem, configs: Any, info: DeviceInfo) -> np.ndarray:
     """`configs` lie side by side, and have one height."""
     blocks = shape.most_token_tiles(problem, configs) * shape.row_tiles(problem, configs) * configs.cluster
@@ -133,4 +178,10 @@ def _suit_sizes(problem: Problem, configs: Any, info: DeviceInfo) -> np.ndarray:
     fills_pairs = (configs.blocks == 1) | (blocks > info.sm_count)
     # Cutting K changes the order of a row's sum. It pays only while the tiles do not fill the GPU.
     most_slices = 1 if problem.batch_invariant else min(16, ceil_div(shape.token_panels(problem), 2))
-    return fills_pairs & (configs.slices <= np.where(blocks <= 2 * info.sm_count, most_slices, 1))
+    # With many waves the last is a small part of the time.
+    least_share, most_share = shape.stream_shares(problem)
+    may_stream = not problem.batch_invariant and least_share <= most_share
+    streams_well = ~configs.streamed | (may_stream & (blocks <= _MOST_STREAMED_WAVES * info.sm_count))
+    return (
+        fills_pairs & streams_well & (configs.slices <= np.where(blocks <= 2 * info.sm_count, most_slices, 1))
+    )

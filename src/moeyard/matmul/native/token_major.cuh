@@ -8,6 +8,7 @@
 #pragma once
 
 #include "epilogue.cuh"
+#include "shares.cuh"
 #include "stages.cuh"
 #include "wgmma.cuh"
 
@@ -38,7 +39,8 @@ struct ProductScales {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       // The strips of a pair lie in one block, unless they are gate and up.
-      strips[i] = GATED || i == 0 ? load_shared_float(ring.strip_scales(product % kPairs * 2 + i)) : strips[0];
+      strips[i] =
+          GATED || i == 0 ? load_shared_float(ring.strip_scales(product % kPairs * 2 + i)) : strips[0];
       if constexpr (TOKEN_GROUP_SCALES)
         tokens[i] = load_shared_float(ring.token_scales() + 4 * lane_token(at, product / kPairs, i));
     }
@@ -47,7 +49,7 @@ struct ProductScales {
 
 // A warpgroup's adds must end while the other's products run. So all else is done during its own products.
 template <int kUsedRuns>
-DEVICE void multiply_runs2(Ring& ring, int panels, Place at, RunSums (&sums)[kRuns]) {
+DEVICE void multiply_runs(Ring& ring, int panels, Place at, RunSums (&sums)[kRuns]) {
   constexpr int kProducts = kUsedRuns * kPairs;
   float partial[64];
   wait_for_stage(ring);
@@ -60,7 +62,6 @@ DEVICE void multiply_runs2(Ring& ring, int panels, Place at, RunSums (&sums)[kRu
     for (int product = 0; product < kProducts; ++product) {
       const int run = product / kPairs, pair = product % kPairs;
       pin_registers(partial);
-      Turns::take(at);
       wgmma_fence();
 #pragma unroll
       for (int block = 0; block < kPanelBlocks; ++block) {
@@ -68,7 +69,6 @@ DEVICE void multiply_runs2(Ring& ring, int panels, Place at, RunSums (&sums)[kRu
                     weights + (2 * pair * kStripSlotBytes + block * 256) / 16, block > 0);
       }
       wgmma_commit();
-      Turns::pass(at);
       float factors[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) factors[i] = next.strips[i / 2] * next.tokens[i % 2];
@@ -91,61 +91,16 @@ DEVICE void multiply_runs2(Ring& ring, int panels, Place at, RunSums (&sums)[kRu
   }
 }
 
-template <int kUsedRuns>
-DEVICE void multiply_runs(Ring& ring, int panels, Place at, RunSums (&sums)[kRuns]) {
-  float partial[64];
-  for (int i = 0; i < panels; ++i, ring.advance()) {
-    wait_for_stage(ring);
-#pragma unroll
-    for (int product = 0; product < kRuns * kPairs; ++product) {
-      const int run = product / kPairs, pair = product % kPairs;
-      if (run >= kUsedRuns) {
-        if (product == 0) release_stage(ring.empty(), at.lane);
-        Turns::take(at);
-        Turns::pass(at);
-        continue;
-      }
-      const u64 tokens =
-          matrix_descriptor(ring.tokens() + (run * ROW_GROUPS + at.row_group) * kRunTokens * 128);
-      const u64 weights = matrix_descriptor<0>(ring.strip(2 * pair), 8 * kPanelK, 128);
-      float strip_scales[2], token_scales[2] = {1, 1};
-#pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        // The strips of a pair lie in one block, unless they are gate and up.
-        strip_scales[j] =
-            GATED || j == 0 ? load_shared_float(ring.strip_scales(2 * pair + j)) : strip_scales[0];
-        if constexpr (TOKEN_GROUP_SCALES)
-          token_scales[j] = load_shared_float(ring.token_scales() + 4 * lane_token(at, run, j));
-      }
-      pin_registers(partial);
-      Turns::take(at);
-      wgmma_fence();
-#pragma unroll
-      for (int block = 0; block < kPanelBlocks; ++block)
-        wgmma<E4m3>(partial, tokens + block * 32 / 16, weights + block * 256 / 16, block > 0);
-      wgmma_commit();
-      Turns::pass(at);
-      wgmma_wait<0>();
-      pin_registers(partial);
-      if (product == kUsedRuns * kPairs - 1) release_stage(ring.empty(), at.lane);
-#pragma unroll
-      for (int j = 0; j < 64; ++j) {
-        float& sum = sums[run][2 * pair + j / 32][j % 32];
-        sum = fmaf(partial[j], strip_scales[j / 32] * token_scales[j / 2 % 2], sum);
-      }
-    }
-  }
-}
-
 template <int kUsedRuns = kRuns>
 DEVICE void multiply_used_runs(Ring& ring, int panels, int tokens, Place at, RunSums (&sums)[kRuns]) {
-  if constexpr (kUsedRuns > 0) {
+  if constexpr (kUsedRuns == 0) {
+    for (int i = 0; i < panels; ++i, ring.advance()) {
+      wait_for_stage(ring);  // or this release could count towards the stage's last use
+      release_stage(ring.empty(), at.lane);
+    }
+  } else if (__any_sync(~0u, tokens <= ((kUsedRuns - 1) * ROW_GROUPS + at.row_group) * kRunTokens)) {
     // The vote tells the compiler that the warp does not diverge.
-    if (__any_sync(~0u, tokens <= ((kUsedRuns - 1) * ROW_GROUPS + at.row_group) * kRunTokens))
-      return multiply_used_runs<kUsedRuns - 1>(ring, panels, tokens, at, sums);
-  }
-  if constexpr (XP_LOOP == 2 && kUsedRuns > 0) {
-    multiply_runs2<kUsedRuns>(ring, panels, at, sums);
+    multiply_used_runs<kUsedRuns - 1>(ring, panels, tokens, at, sums);
   } else {
     multiply_runs<kUsedRuns>(ring, panels, at, sums);
   }
@@ -248,7 +203,8 @@ DEVICE void store_run_through_shared(const Params& p, const Tile& tile, Place at
 DEVICE void consume_tile(const Params& p, const Tile& tile, const Slice& slice, Place at, const Reader&,
                          Ring& ring) {
   RunSums sums[kRuns] = {};
-  multiply_used_runs(ring, slice.end, tile.tokens, at, sums);
+  multiply_used_runs(ring, slice.end - slice.begin, tile.tokens, at, sums);
+  if (!join_shares(p, tile, slice, reinterpret_cast<float (&)[kThreadSums]>(sums))) return;
   if constexpr (STAGED_STORE) {
     if (at.lane == 0) bulk_wait_read<0>();
     __syncwarp();  // the last tile has left the staging area

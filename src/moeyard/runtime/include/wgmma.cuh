@@ -68,10 +68,8 @@ DEVICE void pin_registers(float (&values)[kCount]) {
 #define NAMES_8 NAMES_4 ", %4, %5, %6, %7"
 #define NAMES_12 NAMES_8 ", %8, %9, %10, %11"
 #define NAMES_16 NAMES_12 ", %12, %13, %14, %15"
-#define NAMES_20 NAMES_16 ", %16, %17, %18, %19"
-#define NAMES_24 NAMES_20 ", %20, %21, %22, %23"
-#define NAMES_28 NAMES_24 ", %24, %25, %26, %27"
-#define NAMES_32 NAMES_28 ", %28, %29, %30, %31"
+#define NAMES_24 NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define NAMES_32 NAMES_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define NAMES_40 NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define NAMES_48 NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define NAMES_56 NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
@@ -85,9 +83,7 @@ DEVICE void pin_registers(float (&values)[kCount]) {
 #define SLOTS_8(i) SLOTS_4(i), SLOTS_4(i + 4)
 #define SLOTS_12(i) SLOTS_8(i), SLOTS_4(i + 8)
 #define SLOTS_16(i) SLOTS_8(i), SLOTS_8(i + 8)
-#define SLOTS_20(i) SLOTS_16(i), SLOTS_4(i + 16)
 #define SLOTS_24(i) SLOTS_16(i), SLOTS_8(i + 16)
-#define SLOTS_28(i) SLOTS_24(i), SLOTS_4(i + 24)
 #define SLOTS_32(i) SLOTS_16(i), SLOTS_16(i + 16)
 #define SLOTS_40(i) SLOTS_32(i), SLOTS_8(i + 32)
 #define SLOTS_48(i) SLOTS_32(i), SLOTS_16(i + 32)
@@ -122,9 +118,7 @@ DEFINE_WGMMA(8, 4, 4, 5, 6, 7, 8, 9, 10, 11)
 DEFINE_WGMMA(16, 8, 8, 9, 10, 11, 12, 13, 14, 15)
 DEFINE_WGMMA(24, 12, 12, 13, 14, 15, 16, 17, 18, 19)
 DEFINE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21, 22, 23)
-DEFINE_WGMMA(40, 20, 20, 21, 22, 23, 24, 25, 26, 27)
 DEFINE_WGMMA(48, 24, 24, 25, 26, 27, 28, 29, 30, 31)
-DEFINE_WGMMA(56, 28, 28, 29, 30, 31, 32, 33, 34, 35)
 DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38, 39)
 DEFINE_WGMMA(80, 40, 40, 41, 42, 43, 44, 45, 46, 47)
 DEFINE_WGMMA(96, 48, 48, 49, 50, 51, 52, 53, 54, 55)
