@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 import moeyard as my
 from moeyard.attention.cache.layouts import DTYPES
 from moeyard.attention.decode.inputs import Inputs, Shape
-from moeyard.formats.numbers import FORMATS
-from moeyard.matmul.samples import ACTIVATION_FORMATS, grouped_error, in_format, offsets_of, random_values
+from moeyard.formats.numbers import ALL_FORMATS, FORMATS, formats_for, partners_of
+from moeyard.matmul.samples import grouped_error, in_format, offsets_of, random_values
 from moeyard.moe.samples import LAYER_LIMIT, Experts, exact_swiglu
+from moeyard.quant.samples import differing_share
 from moeyard.runtime.accuracy import ROUNDING_LIMIT, worst_row_error
 from moeyard.runtime.arithmetic import round_up
 
@@ -45,11 +46,12 @@ def test_quantize(device, backend, data, leading, blocks, dtype):
         random_values(*leading, 32 * blocks, device=device).to(dtype),
         data.draw(st.sampled_from([*FORMATS])),
     )
+    x = torch.atleast_2d(x) if format == "fp8_block" else x
     q, expected = (
         my.quantize(scattered(data, x), format, backend=backend),
         my.quantize(x, format, backend="torch"),
     )
-    assert torch.equal(bits(q.data), bits(expected.data)) and torch.equal(q.scales, expected.scales)
+    assert differing_share(q, expected) == 0
 
 
 @few
@@ -58,11 +60,11 @@ def test_quantize(device, backend, data, leading, blocks, dtype):
     counts=st.lists(st.integers(0, 20), min_size=1, max_size=4),
     n=st.integers(1, 80),
     blocks=st.integers(1, 9),
-    a_format=st.sampled_from(ACTIVATION_FORMATS),
-    w_format=st.sampled_from([*FORMATS]),
+    w_format=st.sampled_from(formats_for("weights")),
     by_counts=st.booleans(),
 )
-def test_grouped_gemm(device, backend, data, counts, n, blocks, a_format, w_format, by_counts):
+def test_grouped_gemm(device, backend, data, counts, n, blocks, w_format, by_counts):
+    a_format = data.draw(st.sampled_from(partners_of(ALL_FORMATS[w_format])))
     shape = (len(counts), max(counts) + 1) if by_counts else (sum(counts) + 1,)
     a = in_format(random_values(*shape, 32 * blocks, device=device), a_format)
     w = in_format(random_values(len(counts), n, 32 * blocks, device=device), w_format)

@@ -24,7 +24,7 @@ from moeyard.runtime.plan import AddressOf, Plan
 # By element code. fp8 is handled as bytes.
 _DTYPES = {FP32.code: tl.float32, BF16.code: tl.bfloat16, FP16.code: tl.float16, E4M3.code: tl.uint8}
 _MOST_TILE_ROWS = 8
-_TILE_BYTES = 32768  # copied at a time; half as many are quantized
+_TILE_BYTES = 32768  # copied at a time
 _SUMMED_BYTES = 16384  # of a token at a time
 
 
@@ -50,14 +50,20 @@ def _sizes(items: tuple[tuple[str, int], ...], threads: int) -> _Sizes:
         next_power_of_two(values["HIDDEN"]),
     )
     tile = min(next_power_of_two(values["MAX_TOKENS"]), _MOST_TILE_ROWS)
-    piece = _TILE_BYTES // max(tile, 2) // (2 if values["WIRE_FORMAT"] else 1)
+    format = (None, *FORMATS)[values["WIRE_FORMAT"]]
+    # Quantizing takes registers, and most where each group's scale is found by division.
+    piece = (
+        _TILE_BYTES
+        // max(tile, 2)
+        // (1 if not format else 4 if FORMATS[format].has_fp32_block_scales else 2)
+    )
     for name in ("X", "OUT", "WIRE"):
         kind = values[f"{name}_TYPE"]
         values |= {f"{name}_DTYPE": _DTYPES[kind], f"{name}_BYTES": _DTYPES[kind].primitive_bitwidth // 8}
     return _Sizes(
         values
         | {
-            "FORMAT": (None, *FORMATS)[values["WIRE_FORMAT"]],
+            "FORMAT": format,
             "CAPACITY": values["WORLD"] * values["MAX_TOKENS"],
             "TERMS": values["TOP_K" if values["EXPANDS"] else "WORLD"],
             "RANKS": ranks,
