@@ -167,6 +167,8 @@ def shared_bytes(problem: Problem, config: TritonConfig) -> int:
     a_tile = config.block_m * row_bytes(problem.a_format, config.block_k)
     w_tile = config.block_n * row_bytes(problem.w_format, config.block_k)
     total = config.stages * (a_tile + w_tile) + 1024
+    if problem.weights.element.bits == 16:  # gfx950 pads their rows
+        total += 1024
     if scales_each_step(problem) or problem.weights.block == PANEL_K:  # such scales are read in copies
         total += config.stages * 8 * config.block_n + config.stages * 4 * 64 * config.warps
     if config.method == "bf16" and problem.a_format != "bf16":
@@ -186,6 +188,8 @@ def _default_tile(problem: Problem, info: DeviceInfo, method: str) -> TileShape:
         scales_each_step(problem) and _widens(problem, method) and not info.is_nvidia
     ):
         tallest //= 2
+    if _mixes_halves(problem) and problem.a_format == "fp16" and info.is_nvidia and tallest < 64:
+        tallest = 16  # each warp holds both terms of all the activations
     block_m = min(max(next_power_of_two(problem.expected_rows), 16), tallest)
     if method == "scaled" or info.arch == "sm_100":  # whose matrix instructions start at 128 rows
         block_n = 128
@@ -194,6 +198,7 @@ def _default_tile(problem: Problem, info: DeviceInfo, method: str) -> TileShape:
     else:
         # Each column of tiles widens quantized activations anew, so fewer columns pay.
         has_registers = problem.grouping == "dense" and problem.weights.element.bits == 4
+        has_registers &= not scales_each_step(problem)
         widths = (256, 128) if _widens(problem, method) and has_registers and block_m == 128 else (128,)
         block_n = next((each for each in widths if _tile_count(problem, block_m, each) >= info.sm_count), 64)
     # With 4 warps, two programs on plain 16-bit activations can share the registers of a Hopper SM.
