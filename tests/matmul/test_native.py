@@ -115,7 +115,7 @@ def compiled_candidates(case, device):
     configs = space.candidates(case, device_info(device))
     if (case.a_format, case.w_format) not in SERVED[:2]:
         sample = random.Random(0).sample(configs, min(len(configs), 8))
-        configs = [each for each in configs if each.token_major or each in sample]
+        configs = [each for each in configs if each.columns or each in sample]
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda config: compile_kernel(gemm.kernel_source(case, config), "sm_90"), configs))
     return configs

@@ -13,7 +13,6 @@ from moeyard.select.features import Engine, Number, over_least
 _WIDEST_ACCESS = 16  # bytes, for one thread
 _DECODE_ROWS = 64  # decoding a weight costs as much as this many more rows
 _START_DEPTH = 512  # starting and ending a tile costs as much as this much more of K
-_HANDOVER_STEPS = 5  # of stream-K, for the sums of a shared tile
 _BALANCED_ROWS = 96  # memory bounds a tile with fewer
 
 # Stored models know the first six by these places. Any other format follows them.
@@ -85,7 +84,6 @@ class Tiling(NamedTuple):
     multicast: Number
     blocks_per_sm: Number
     shared_bytes: Number
-    streamed: Number  # whether all blocks share the tiles of the last wave
     traits: dict[str, str]
 
 
@@ -94,16 +92,9 @@ def usable_sms(cluster: Number, info: DeviceInfo) -> Number:
     return np.where(cluster <= 2, info.sm_count, max(info.sm_count * 10 // 11, 1))
 
 
-def streamed_waves(waves: Number, steps: Number) -> Number:
-    """How many tiles' time stream-K takes for so many waves of them, each of so many steps along K."""
-    whole = np.floor(waves)
-    share = np.maximum(waves - whole, np.sqrt(2 / steps))
-    return np.minimum(whole + share + _HANDOVER_STEPS / steps, np.ceil(waves))
-
-
 class DenseEngine(Engine):
     name = "dense"
-    version = 3
+    version = 2
     vocabularies: ClassVar[tuple[Vocabulary, ...]] = _VOCABULARIES
     inputs = Work, Tiling
     reads_estimate = True
@@ -165,10 +156,7 @@ class DenseEngine(Engine):
         blocks = work.groups * row_tiles * np.ceil(work.n / (tiling.columns * tiling.multicast)) * cluster
         load = blocks / usable_sms(cluster, info)
         depth = np.ceil(work.k / (tiling.depth * tiling.blocks_along_k * slices)) * (tiling.depth * slices)
-        turns = np.ceil(load)
-        if np.any(tiling.streamed):
-            turns = np.where(tiling.streamed, streamed_waves(load, depth / tiling.depth), turns)
-        passes = turns * (info.sm_count / (work.groups * work.n * work.k))
+        passes = np.ceil(load) * (info.sm_count / (work.groups * work.n * work.k))
         weights = passes * depth * tiling.columns
         step = weights * (width + _DECODE_ROWS) / (work.rows + _DECODE_ROWS)
         tile = weights * (1 + _START_DEPTH / depth) / (1 + _START_DEPTH / work.k)
@@ -178,7 +166,7 @@ class DenseEngine(Engine):
         return {
             "row_tiles": row_tiles,
             "blocks_on_sm": load,
-            "sm_fill": load / turns,
+            "sm_fill": load / np.ceil(load),
             "slot_fill": load / (np.ceil(load / tiling.blocks_per_sm) * tiling.blocks_per_sm),
             "weight_share": weights,
             "product_share": weights * width / work.rows,
@@ -188,8 +176,6 @@ class DenseEngine(Engine):
             "weights_over_least": over_least(weights),
             "step_over_least": over_least(step),
             "tile_over_least": over_least(tile),
-            "streamed": tiling.streamed,
-            "streamed_saving": 1 - turns / np.ceil(load),
         }
 
 
@@ -197,7 +183,7 @@ class VectorWidthEngine(DenseEngine):
     """For kernels whose threads load and store for themselves, as widely as their shares allow."""
 
     name = "vector_width"
-    version = 3
+    version = 2
     reads_estimate = False
 
     def numbers(self, work: Work, tiling: Tiling, info: DeviceInfo) -> dict[str, Number]:
@@ -215,7 +201,7 @@ class VectorWidthEngine(DenseEngine):
 
 class GroupedEngine(DenseEngine):
     name = "grouped"
-    version = 5
+    version = 4
     reads_estimate = False  # the estimate assumes one routing, whatever the scenario
     vocabularies = (*DenseEngine.vocabularies, _GROUPING)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from moeyard.matmul.features import DENSE, GROUPED, VECTOR_WIDTH, Tiling, Work
-from moeyard.matmul.layouts import PANEL_K, STRIP_ROWS
+from moeyard.matmul.layouts import PANEL_K
 from moeyard.matmul.routings import typical_counts
 from moeyard.matmul.space import Config, Problem, row_bytes
 from moeyard.runtime.device import DeviceInfo
@@ -150,7 +150,7 @@ def _native_tiling(problem: Problem, config: "NativeConfig") -> Tiling:
     return Tiling(
         rows=config.tokens,
         row_step=width_step(problem, config),
-        columns=config.tile_strips * STRIP_ROWS,
+        columns=config.tile_columns,
         depth=PANEL_K,
         warps=4 * config.consumers,
         stages=config.stages,
@@ -159,16 +159,11 @@ def _native_tiling(problem: Problem, config: "NativeConfig") -> Tiling:
         multicast=config.multicast,
         blocks_per_sm=config.blocks,
         shared_bytes=shared_bytes(problem, config),
-        streamed=config.streamed,
         traits={
             "pipeline": "warp_specialized",
             "epilogue": "shared_sum" if is_split else config.epilogue,
             "scheduler": "split_k" if is_split else "persistent",
-            "operand": "fp8_token_major"
-            if config.token_major
-            else "fp8"
-            if operand.bits == 8
-            else operand.name,
+            "operand": "fp8_token_major" if config.columns else "fp8" if operand.bits == 8 else operand.name,
         },
     )
 
@@ -189,7 +184,6 @@ def _triton_tiling(problem: Problem, config: "TritonConfig") -> Tiling:
         multicast=1,
         blocks_per_sm=1,  # only the compiler knows how many fit
         shared_bytes=shared_bytes(problem, config),
-        streamed=False,
         traits={
             "pipeline": config.pipeline,
             "epilogue": "workspace_sum" if is_split else config.epilogue,

@@ -18,7 +18,8 @@ from moeyard.runtime.checks import HALF_DTYPES, has_aligned_rows
 from moeyard.runtime.ops import imported_on_use, op
 from moeyard.runtime.plan import Plan
 
-_MOST_GATHERED_ROWS = 1 << 30
+# For each expert. With more, the tensor cores bound the GEMM, and gathering slows them more than a copy costs.
+_MOST_GATHERED_ROWS = 96
 
 
 class Experts(NamedTuple):

@@ -1,7 +1,5 @@
 """A configuration of the native GEMM, and what it takes of an SM."""
 
-import math
-import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +10,7 @@ from moeyard.runtime.arithmetic import ceil_div, next_power_of_two, round_up
 
 _REGISTERS_PER_LANE = 512  # of each of an SM's four schedulers
 _FRAGMENT_BYTES = 512
+_DECODE_AHEAD_REGISTERS = 32  # that the faster 8-bit loop takes
 _SPARE_SCALE_SLOTS = 5  # beyond one for each stage
 _LOOP_REGISTERS = 16  # that the faster 16-bit loop takes from those of the other widths
 
@@ -27,11 +26,11 @@ class NativeConfig(Config):
     stages: int = 4
     blocks: int = 1  # that fit on an SM together
     epilogue: str = "direct"  # or "tma"
-    token_major: bool = False  # tokens lie along the tensor cores' M axis, and the warpgroups divide them
-    streamed: bool = False  # stream-K: all clusters share the tiles of a last wave that is not full
+    # If not 0, the tile is token-major and has this many weight rows. The warpgroups then divide its tokens.
+    columns: int = 0
 
     def __str__(self) -> str:
-        return re.sub(r",\w+=False", "", super().__str__())  # as released pins and tables have it
+        return super().__str__().removesuffix(",columns=0")  # as released pins and tables have it
 
     @property
     def backend(self) -> str:
@@ -43,8 +42,12 @@ class NativeConfig(Config):
         return self.tokens <= 48
 
     @property
+    def tile_columns(self) -> int:
+        return self.columns + (self.columns == 0) * self.row_groups * self.strips * STRIP_ROWS
+
+    @property
     def tile_strips(self) -> int:
-        return self.row_groups * self.strips
+        return ceil_div(self.tile_columns, STRIP_ROWS)
 
     @property
     def slices(self) -> int:
@@ -79,15 +82,18 @@ def _needed_registers(problem: Problem, config: NativeConfig) -> tuple[int, int 
     """What a consumer thread needs, and how many more for the faster main loop, if there is one."""
     route, sums = route_for(problem), config.strips * config.tokens // 2
     has_widths = width_step(problem, config) < config.tokens
-    if config.token_major:
-        return sums + 64 + 40, None
+    if config.columns:
+        partial_sums = config.columns // (4 if config.columns > 192 else 2)
+        return config.tokens * config.columns // (128 * config.row_groups) + partial_sums + 40, None
     if adds_by_panel(problem):
         pieces = 2 if config.tokens > 128 else 1
         partial_sums = min(config.tokens, 128) // 2 if has_widths else config.tokens // 2 // pieces
+        # Addresses and counters, found by compiling.
         others = (16 if problem.grouping == "dense" else 24) + 16 * scales_each_panel(problem)
+        others += 4 * (config.strips - 1)
         if route.operand.bits == 16:
             return sums + partial_sums + 48 + others, None
-        return sums + partial_sums + 16 + others, 32 if config.tokens > 64 else None
+        return sums + partial_sums + 16 + others, _DECODE_AHEAD_REGISTERS if config.tokens > 64 else None
     if route.weight_terms > 1 or problem.weights.element.bits == 16:
         return sums + 32 * route.weight_terms + 44, None
     words = 2 * problem.weights.element.bits + 2 * (scale_bytes_in_panel(problem.weights) > 4)  # of a panel
@@ -102,7 +108,7 @@ def _divided(problem: Problem, config: NativeConfig, needed: int) -> Registers |
     # Registers move between whole warpgroups, within what the block was launched with.
     groups = config.consumers + 1
     pool = _REGISTERS_PER_LANE // (groups * config.blocks) // 8 * 8 * groups
-    is_busy = config.tile_strips >= 4 or problem.gathered or config.streamed or scales_each_panel(problem)
+    is_busy = config.tile_strips >= 4 or problem.gathered or scales_each_panel(problem)
     for producer in (40,) if is_busy else (40, 32, 24):
         consumer = min(240, (pool - producer) // config.consumers // 8 * 8)
         if needed <= consumer:
@@ -114,7 +120,7 @@ def width_step(problem: Problem, config: NativeConfig) -> int:
     """A tile that is not full handles only as many tokens as it has, rounded up to this."""
     if problem.grouping == "dense" or config.tokens < 48 or config.slices > 1:
         return config.tokens
-    return 64 if config.token_major else 32 if config.tokens > 96 else 16
+    return 64 if config.columns else 32 if config.tokens > 96 else 16
 
 
 def table_experts(problem: Problem) -> int:
@@ -131,13 +137,8 @@ def stage_bytes(problem: Problem, config: NativeConfig) -> int:
     beside = config.tile_strips * (STRIP_ROWS + 4 * scales_beside_panel(problem.weights))
     if problem.weights.has_fp32_block_scales:
         beside = round_up(beside, 128)
-    return (
-        tokens
-        + config.tile_strips * panel_bytes(problem.weights)
-        + beside
-        + _scale_slot_bytes(problem, config)
-        + 16
-    )
+    weights = config.tile_strips * panel_bytes(problem.weights) + beside
+    return tokens + weights + _scale_slot_bytes(problem, config) + 16
 
 
 def _scale_slot_bytes(problem: Problem, config: NativeConfig) -> int:
@@ -150,26 +151,16 @@ def shared_bytes(problem: Problem, config: NativeConfig) -> int:
         fragments = config.row_groups * config.tokens // 2
         scratch = ceil_div(fragments, config.split) * config.strips * config.slices * _FRAGMENT_BYTES
     else:
-        out_strips = config.tile_strips // (2 if problem.output == "gated" else 1)
-        scratch = out_strips * config.tokens * 128 if config.epilogue == "tma" else 0
-    ring = config.stages * stage_bytes(problem, config) + _SPARE_SCALE_SLOTS * _scale_slot_bytes(
-        problem, config
-    )
+        out_columns = config.tile_columns // (2 if problem.output == "gated" else 1)
+        scratch = 2 * out_columns * config.tokens if config.epilogue == "tma" else 0
+    spare_slots = _SPARE_SCALE_SLOTS * _scale_slot_bytes(problem, config)
+    ring = config.stages * stage_bytes(problem, config) + spare_slots
     return config.k_groups * ring + scratch + 8 + 12 * table_experts(problem)
-
-
-def stream_shares(problem: Problem) -> tuple[int, int]:
-    """In panels: the least share of the last wave that a cluster takes, and the most that saves any time.
-
-    Handing on a tile's sums takes about as long as two of its panels, and so does receiving them.
-    """
-    panels = token_panels(problem)
-    return math.isqrt(2 * panels) + 1, max(panels - 5, 0)
 
 
 def row_tiles(problem: Problem, config: NativeConfig) -> int:
     """Tiles of a cluster along the weight's rows."""
-    return ceil_div(problem.n, STRIP_ROWS * config.tile_strips * config.multicast)
+    return ceil_div(problem.n, config.tile_columns * config.multicast)
 
 
 def most_token_tiles(problem: Problem, config: NativeConfig) -> int:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moeyard.matmul.features import streamed_waves, usable_sms
+from moeyard.matmul.features import usable_sms
 from moeyard.matmul.layouts import PANEL_K, STRIP_ROWS, panel_bytes
 from moeyard.matmul.native import config as shape
 from moeyard.matmul.native.config import NativeConfig
@@ -59,12 +59,12 @@ CONSTANTS = {
     "8 bits, scaled by panel": Constants(
         2.5, 100, 2, 28.7, 70, 1.22, 843, 121, 13.4, 9.1, 7.13, 52.7, 4350, 5950, 3.11
     ),
+    "token-major": Constants(2.5, 20, 0.5, 60, 70, 0.7, 843, 500, 10, 7, 0, 52.7, 4350, 0, 3.11),
 }
-_TOKEN_MAJOR_STEP = 0.8  # of the transposed tile's
 
 
 def main_loop(problem: Problem) -> str:
-    """Which of the CONSTANTS apply."""
+    """Which of the CONSTANTS apply to tiles that are not token-major."""
     bits = route_for(problem).operand.bits
     if scales_each_panel(problem):
         return f"{bits} bits, scaled by panel"
@@ -72,8 +72,10 @@ def main_loop(problem: Problem) -> str:
 
 
 def estimates_us(problem: Problem, configs: Sequence[NativeConfig], info: DeviceInfo) -> np.ndarray:
-    bits = route_for(problem).operand.bits
-    c, config = CONSTANTS[main_loop(problem)], side_by_side(configs)
+    bits, config = route_for(problem).operand.bits, side_by_side(configs)
+    c: Any = CONSTANTS[main_loop(problem)]
+    if config.columns.any():
+        c = Constants(*np.where(config.columns, np.c_[CONSTANTS["token-major"]].T, np.c_[c].T))
 
     def slowest(*limits: Any) -> Any:
         return sum(limit**c.sharpness for limit in limits) ** (1 / c.sharpness)
@@ -83,10 +85,7 @@ def estimates_us(problem: Problem, configs: Sequence[NativeConfig], info: Device
     token_tiles = counts.sum(axis=0)
     blocks = np.ceil(busy_experts * token_tiles) * shape.row_tiles(problem, config) * config.cluster
     tiles = np.ceil(blocks / usable_sms(config.cluster, info))  # for each SM
-    if config.streamed.any():
-        shared = streamed_waves(blocks / usable_sms(config.cluster, info), shape.token_panels(problem))
-        tiles = np.where(config.streamed, shared, tiles)
-    together, strips = np.clip(tiles, 1, config.blocks), config.tile_strips
+    together, strips = np.minimum(config.blocks, tiles), config.tile_columns / STRIP_ROWS
     weight_bytes = panel_bytes(problem.weights)
 
     # One step, at the pace of whichever unit is slowest.
@@ -96,7 +95,6 @@ def estimates_us(problem: Problem, configs: Sequence[NativeConfig], info: Device
     tensor, decode = c.tensor * widths, c.decode + c.decode_per_token * widths
     chain = (tensor + decode + c.latency) / (config.consumers * together)
     step = (slowest(tensor, decode, chain, load, ring) * counts).sum(axis=0) / token_tiles
-    step = np.where(config.token_major, _TOKEN_MAJOR_STEP * step, step)
 
     steps = ceil_div(shape.token_panels(problem), config.slices) * config.k_groups * strips
     store = np.where(config.epilogue == "tma", c.staged_store, c.direct_store)

@@ -1,4 +1,5 @@
-// One `Decoder` for each element type of weights. `route.py` holds the limits within which each is exact.
+// One `Decoder` for each element type whose scales are folded. `route.py` holds the limits within which each
+// is exact.
 //
 // A decoder takes one lane's eight elements of one block of one row, which lie in every second of `words`.
 // It has:

@@ -2,9 +2,10 @@
 //
 // The tensor cores compute the transpose. Weights are their register operand, decoded on the way from
 // shared memory, and tokens lie along the N axis, which steps by 8. One producer warp for each K group
-// keeps a ring of panels full; consumer warpgroups multiply them and store the tile.
+// keeps a ring of panels full; consumer warpgroups multiply them and store the tile. Large tiles of block fp8
+// have other consumers, in `token_major.cuh`.
 #include "producer.cuh"
-#if TOKEN_MAJOR
+#if TOKEN_MAJOR_COLUMNS
 #include "token_major.cuh"
 #else
 #include "multiply.cuh"
@@ -13,11 +14,10 @@
 // ---- Consumers
 
 DEVICE void consume(const Params& p, Place at) {
+  const Slice slice(p, at.k_group);
   const Reader reader(at);
   Ring ring(at.k_group);
-  for_each_tile(p, at.k_group, [&](const Tile& tile, const Slice& slice) {
-    consume_tile(p, tile, slice, at, reader, ring);
-  });
+  for_each_tile(p, [&](const Tile& tile) { consume_tile(p, tile, slice, at, reader, ring); });
   if constexpr (STAGED_STORE) bulk_wait_read<0>();  // shared memory must outlive the stores that read it
 }
 
@@ -47,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) gemm(const
   // No barrier is used, from here or from another block, before it exists. The fence that follows
   // their set-up is all the ordering needed.
   if constexpr (kClusterSize > 1) cluster_arrive();
-  if (!kGrouped && is_producer) prefetch_weights(p, producer, lane);
+  if (!kGrouped && is_producer) prefetch_weights(p, Slice(p, producer), lane);
   if constexpr (kClusterSize > 1) cluster_wait();
   __syncthreads();
 

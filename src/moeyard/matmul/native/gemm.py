@@ -42,10 +42,12 @@ def launch(plan: Plan, problem: Problem, operands: Operands, config: NativeConfi
     step = shape.width_step(problem, config)
     tokens_in_copy = step if step < config.tokens else config.tokens // config.multicast
     token_box = (1, tokens_in_copy, 128 // tokens.element_size())
-    tokens_in_store = _WARP_TOKENS if config.token_major else step
+    out_box = (
+        (1, _WARP_TOKENS, math.gcd(config.columns, STRIP_ROWS)) if config.columns else (1, step, STRIP_ROWS)
+    )
     params = {
         "tokens_map": None if problem.gathered else TensorMap(tokens, token_box, swizzle=128),
-        "out_map": TensorMap(out, (1, tokens_in_store, STRIP_ROWS), swizzle=128) if staged else None,
+        "out_map": TensorMap(out, out_box, swizzle=2 * out_box[2]) if staged else None,
         "tokens": tokens,
         "sources": operands.sources,
         "token_bytes": tokens.shape[-1] * tokens.element_size(),
@@ -70,7 +72,6 @@ def launch(plan: Plan, problem: Problem, operands: Operands, config: NativeConfi
         "bias_type": 0 if bias is None else DTYPE_CODES[bias.dtype],
         "index_is_int64": row_index is not None and row_index.dtype == torch.int64,
     }
-    params |= _mailboxes(plan, problem, config, geometry.grid[0])
     plan.launch(source, params | _sizes(problem, config, geometry.grid[0] // config.cluster), geometry)
 
 
@@ -90,8 +91,7 @@ def kernel_source(
         FOLDS_SCALES=folds_scales(problem.weights),
         WEIGHT_TERMS=route.weight_terms,
         TOKEN_GROUP_SCALES=problem.activations.has_fp32_block_scales,
-        TOKEN_MAJOR=config.token_major,
-        STREAMED=config.streamed,
+        TOKEN_MAJOR_COLUMNS=config.columns,
         OPERAND_TYPE=route.operand.code,
         OUT_TYPE=DTYPE_CODES[problem.out_dtype],
         TOKEN_SCALES=problem.activations.has_row_scale,
@@ -132,18 +132,8 @@ def _geometry(plan: Plan, source: KernelSource, problem: Problem, config: Native
         resident = (
             plan.resident_clusters(source, block) if config.cluster > 1 else info.sm_count * config.blocks
         )
-        clusters = resident if config.streamed else min(clusters, resident)
+        clusters = min(clusters, resident)
     return block._replace(grid=(clusters * config.cluster,))
-
-
-def _mailboxes(plan: Plan, problem: Problem, config: NativeConfig, blocks: int) -> dict[str, Any]:
-    """The parameters of stream-K."""
-    least_share, most_share = shape.stream_shares(problem)
-    sums = flags = None
-    if config.streamed:
-        sums = plan.empty((blocks, config.tokens * config.tile_strips * STRIP_ROWS), torch.float32)
-        flags = plan.empty((blocks, 4 * config.consumers), torch.int64)
-    return {"shared_sums": sums, "shared_flags": flags, "least_share": least_share, "most_share": most_share}
 
 
 def _sizes(problem: Problem, config: NativeConfig, clusters: int) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "multiply_by_panel.cuh"
-#include "shares.cuh"
 
 // All widths share one set of registers, and so one epilogue.
 template <int kWidth>
@@ -162,6 +161,5 @@ DEVICE void consume_tile(const Params& p, const Tile& tile, const Slice& slice, 
 #pragma unroll
   for (int own = 0; own < STRIPS; ++own) pin_registers(sums[own]);
   multiply(ring, slice.end - slice.begin, tile.tokens, at, reader, rows, sums);
-  if (!join_shares(p, tile, slice, reinterpret_cast<float (&)[kThreadSums]>(sums))) return;
   finish_tile(p, tile, at, slice.index, rows, sums);
 }

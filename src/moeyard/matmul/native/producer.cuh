@@ -4,12 +4,9 @@
 #include "tiles.cuh"
 
 // Runs before the previous kernel has ended. That kernel may yet write these bytes, so they go to L2 only.
-DEVICE void prefetch_weights(const Params& p, int k_group, int lane) {
+DEVICE void prefetch_weights(const Params& p, const Slice& slice, int lane) {
   Tile tile;
-  Slice slice(p, k_group);
-  const bool has_work =
-      STREAMED ? find_streamed_work(p, 0, tile, slice) : find_tile(p, blockIdx.x / kClusterSize, tile);
-  if (!has_work || tile.first_token > 0) return;
+  if (!find_tile(p, blockIdx.x / kClusterSize, tile) || tile.first_token > 0) return;
   const int panels = min(min(slice.end, p.weight_panels) - slice.begin, p.prefetch_panels);
   for (int i = lane; i < panels * kTileStrips; i += 32) {
     const i64 panel =
@@ -109,12 +106,16 @@ DEVICE void load_token_scales(const Params& p, const Tile& tile, int panel, int 
 DEVICE void load_weights(const Params& p, const Tile& tile, int panel, bool with_tops, const Ring& ring) {
   const int weight_panel = panel < p.weight_panels ? panel : panel - p.weight_panels;
   barrier_expect(ring.full(), (GATHERED ? 0 : kBoxes * 128 * tile.width()) +
-                                  kTileStrips * (kPanelBytes + kBesideBytes + with_tops * kStripRows));
+                                  kTileColumns * kPanelBytes / kStripRows +
+                                  kTileStrips * (kBesideBytes + with_tops * kStripRows));
 #pragma unroll
   for (int strip = 0; strip < kTileStrips; ++strip) {
     const i64 index = weight_strip(p, tile, strip);
     const u8* source = p.weights + (index * p.weight_panels + weight_panel) * kPanelBytes;
-    bulk_load(ring.strip(strip), source, kPanelBytes, ring.full(), p.weight_policy);
+    const int skipped = strip == 0 && tile.starts_halfway ? kPanelBytes / 2 : 0;
+    const bool is_half = kHasHalfStrip && strip == (tile.starts_halfway ? 0 : kTileStrips - 1);
+    bulk_load(ring.strip(strip) + skipped, source + skipped, is_half ? kPanelBytes / 2 : kPanelBytes,
+              ring.full(), p.weight_policy);
     if constexpr (kScalesBeside) {
       const float* scales = p.weight_scales + (index * p.weight_panels + weight_panel) * SCALES_BESIDE_PANEL;
       bulk_load(ring.strip_scales(strip), scales, kBesideBytes, ring.full());
@@ -127,8 +128,9 @@ constexpr bool kAllLanesProduce = GATHERED || TOKEN_GROUP_SCALES;
 
 // Called by one lane, or with kAllLanesProduce by all of the ring's warps.
 DEVICE void produce(const Params& p, int k_group, int warp, int lane) {
+  const Slice slice(p, k_group);
   Ring ring(k_group);
-  for_each_tile(p, k_group, [&](const Tile& tile, const Slice& slice) {
+  for_each_tile(p, [&](const Tile& tile) {
     const Gather gather(p, tile, warp, lane);
     for (int panel = slice.begin; panel < slice.end; ++panel, ring.advance()) {
       const bool has_scales = TOKEN_GROUP_SCALES && (panel - slice.begin) % kScaleBatch == 0;
@@ -139,7 +141,7 @@ DEVICE void produce(const Params& p, int k_group, int warp, int lane) {
         __syncwarp();  // the barrier counts every lane's copies before the arrival that could end its phase
       }
       if (!kAllLanesProduce || (warp == 0 && elect_one())) {
-        load_weights(p, tile, panel, panel == slice.begin, ring);
+        load_weights(p, tile, panel, panel == slice.begin && !TOKEN_MAJOR_COLUMNS, ring);
         if constexpr (!GATHERED) load_tokens(p, tile, panel, ring);
       }
       if constexpr (GATHERED) gather.load_tokens(p, tile, panel, ring);

@@ -1,8 +1,9 @@
 // The GEMM's arguments, its compile-time shape and the map of its shared memory.
 //
 // The macros come from `gemm.py`. A block multiplies ROW_GROUPS x STRIPS strips of 64 weight rows by
-// TOKENS rows of activations. K is cut into slices, K_GROUPS to a block and SPLIT blocks to a cluster.
-// MULTICAST blocks that share their tokens also join the cluster.
+// TOKENS rows of activations, or if it is token-major, TOKEN_MAJOR_COLUMNS weight rows. K is cut into slices,
+// K_GROUPS to a block and SPLIT blocks to a cluster. MULTICAST blocks that share their tokens also join the
+// cluster.
 #pragma once
 
 #include "elements.cuh"
@@ -22,8 +23,6 @@ struct Params {
   const void* bias;
   const void* row_index;
   const u64* row_addresses;  // [groups, m]; with SCATTERED they replace `out`, and 0 skips a row
-  float4* shared_sums;       // with STREAMED, [blocks, consumer warps, kThreadSums / 4, 32]
-  u64* shared_flags;         // [blocks, consumer warps]
   u8* out;
   i64 out_group_stride;  // strides count elements
   i64 out_row_stride;
@@ -43,8 +42,6 @@ struct Params {
   int weight_panels;
   int token_panels;  // twice weight_panels when the tokens come as two planes
   int prefetch_panels;
-  int least_share;  // with STREAMED, the fewest panels of the last wave that a cluster takes
-  int most_share;   // and the most that are worth cutting its tiles for
   int bias_type;
   bool by_counts;
   bool index_is_int64;
@@ -67,7 +64,9 @@ constexpr int kPanelBytes = kElementBytes + kStripRows * SCALE_BYTES_IN_PANEL;
 constexpr bool kScalesBeside = SCALES_BESIDE_PANEL > 0;
 constexpr int kBesideBytes = 4 * SCALES_BESIDE_PANEL;
 constexpr bool kScalesEachPanel = kScalesBeside || TOKEN_GROUP_SCALES;
-constexpr int kTileStrips = ROW_GROUPS * STRIPS;
+constexpr int kTileColumns = TOKEN_MAJOR_COLUMNS ? TOKEN_MAJOR_COLUMNS : ROW_GROUPS * STRIPS * kStripRows;
+constexpr int kTileStrips = (kTileColumns + kStripRows - 1) / kStripRows;
+constexpr bool kHasHalfStrip = kTileColumns % kStripRows > 0;  // then every second tile starts within a strip
 // With GATED, strips come in pairs: the gate and the up rows of the same 64 output columns.
 constexpr int kStripsPerOutput = GATED ? 2 : 1;
 static_assert(!GATED || kTileStrips % 2 == 0);
@@ -87,7 +86,6 @@ constexpr int kTokensInCopy = kSteps > 1 ? WIDTH_STEP : TOKENS / MULTICAST;
 
 // A fragment is one warp's sums for 16 weight rows and 8 tokens: a float4 in each lane.
 constexpr int kFragmentBytes = 512;
-constexpr int kThreadSums = STRIPS * TOKENS / 2;
 constexpr int kWarpFragments = TOKENS / 8;
 constexpr int kStripFragments = ROW_GROUPS * 4 * kWarpFragments;  // of one strip of each warpgroup
 
@@ -108,7 +106,7 @@ constexpr int kScaleSlots = TOKEN_GROUP_SCALES ? STAGES + kScaleBatch + 1 : 0;
 constexpr int kScaleSlotBytes = 4 * TOKENS + 32;  // the padding spreads a batch over the banks
 constexpr int kScratchBytes = kSlices > 1
                                   ? (kStripFragments + SPLIT - 1) / SPLIT * STRIPS * kSlices * kFragmentBytes
-                              : STAGING_AREA ? kTileStrips / kStripsPerOutput * kBoxBytes
+                              : STAGING_AREA ? kTileColumns / kStripsPerOutput * TOKENS * 2
                                              : 0;
 
 constexpr int kTokensAt = 0;

@@ -4,15 +4,16 @@ import bisect
 import dataclasses
 import functools
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from moeyard.matmul.layouts import HOPPER, panel_bytes
+from moeyard.matmul.layouts import HOPPER, STRIP_ROWS, panel_bytes
 from moeyard.matmul.native import config as shape
 from moeyard.matmul.native.config import NativeConfig
 from moeyard.matmul.native.cost import estimates_us
-from moeyard.matmul.native.route import Route, adds_by_panel, folds_scales, route_for
+from moeyard.matmul.native.route import Route, adds_by_panel, route_for
 from moeyard.matmul.scale_range import ScaleRange
 from moeyard.matmul.space import Problem
 from moeyard.runtime.arithmetic import ceil_div
@@ -20,25 +21,16 @@ from moeyard.runtime.device import DeviceInfo
 from moeyard.select.features import side_by_side
 
 _TOKENS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
-_TOKENS_BETWEEN = (
-    112,
-    160,
-    224,
-)  # for dense fp8, whose tiles cannot narrow and whose speed a part-filled one costs most
-_WARPGROUPS = (
-    (1, 1, 1),
-    (1, 1, 2),
-    (1, 1, 3),
-    (1, 1, 4),
-    (2, 1, 1),
-    (2, 1, 2),
-    (3, 1, 1),
-    (4, 1, 1),
-    (2, 2, 1),
+_TOKENS_BETWEEN = (112, 160, 224)  # for dense fp8, whose tiles cannot narrow as grouped ones do
+_WARPGROUPS = (*((1, 1, k) for k in (1, 2, 3, 4)), (2, 1, 1), (2, 1, 2), (3, 1, 1), (4, 1, 1), (2, 2, 1))
+# Tokens, warpgroups and columns. So many widths let the tiles of most shapes fill their last wave.
+_TOKEN_MAJOR_TILES = (
+    *((128, 2, columns) for columns in (32, 64, 96, 128, 160, 192, 256)),
+    *((256, 2, columns) for columns in (96, 128)),
+    (192, 3, 96),
 )
 _CLUSTERS = ((1, 1), (1, 2), (2, 1), (4, 1), (8, 1))
 _LEAST_STAGES, _MOST_STAGES = 3, 16
-_MOST_STREAMED_WAVES = 12
 _WEIGHT_BYTES_IN_FLIGHT = 68 << 10  # for each SM
 _RESERVED_SHARED_BYTES = 1024  # the system takes this much for each block
 
@@ -96,18 +88,9 @@ def _by_height(problem: Problem, info: DeviceInfo) -> list[tuple[list[NativeConf
 def fitting(problem: Problem, info: DeviceInfo) -> list[NativeConfig]:
     """All that fit an SM, whatever the sizes. `problem` is a `representative`."""
     found = []
-    for tokens, warpgroups, cluster, blocks, epilogue, token_major, streamed in itertools.product(
-        sorted(_TOKENS + _TOKENS_BETWEEN),
-        _WARPGROUPS,
-        _CLUSTERS,
-        (1, 2),
-        ("direct", "tma"),
-        (False, True),
-        (False, True),
-    ):
-        config = NativeConfig(tokens, *warpgroups, *cluster, 0, blocks, epilogue, token_major, streamed)
+    for config in sorted(_all_configs(problem), key=lambda each: each.tokens):
         if _is_sensible(problem, config) and shape.registers(problem, config):
-            room = (info.shared_memory + _RESERVED_SHARED_BYTES) // blocks - _RESERVED_SHARED_BYTES
+            room = (info.shared_memory + _RESERVED_SHARED_BYTES) // config.blocks - _RESERVED_SHARED_BYTES
             room -= shape.shared_bytes(problem, config)
             stages = min(
                 _useful_stages(problem, config),
@@ -116,6 +99,22 @@ def fitting(problem: Problem, info: DeviceInfo) -> list[NativeConfig]:
             if stages >= _LEAST_STAGES:
                 found.append(dataclasses.replace(config, stages=stages))
     return found
+
+
+def _all_configs(problem: Problem) -> Iterator[NativeConfig]:
+    """With no stages yet."""
+    epilogues = ("direct", "tma")
+    for tokens, warpgroups, cluster, blocks, epilogue in itertools.product(
+        _TOKENS + _TOKENS_BETWEEN, _WARPGROUPS, _CLUSTERS, (1, 2), epilogues
+    ):
+        yield NativeConfig(tokens, *warpgroups, *cluster, 0, blocks, epilogue)
+    if problem.weights.block_rows > 1 and route_for(problem).operand.bits == 8:
+        for (tokens, groups, columns), multicast, epilogue in itertools.product(
+            _TOKEN_MAJOR_TILES, (1, 2), epilogues
+        ):
+            yield NativeConfig(
+                tokens, groups, multicast=multicast, stages=0, epilogue=epilogue, columns=columns
+            )
 
 
 def _useful_stages(problem: Problem, config: NativeConfig) -> int:
@@ -135,13 +134,11 @@ def _is_sensible(problem: Problem, config: NativeConfig) -> bool:
         return False
     if config.consumers == 1 and not _suits_one_warpgroup(problem, config):
         return False
-    if config.token_major and not (is_fp8 and _suits_token_major(problem, config)):
-        return False
-    if config.streamed and not _suits_streaming(problem, config):
+    if config.columns and problem.grouping != "dense" and config.columns < 128:  # it has tiles enough
         return False
     if config.blocks > 1 and config.tokens <= 16:
         return False
-    if problem.output == "gated" and config.tile_strips % 2:
+    if problem.output == "gated" and config.tile_columns % (2 * STRIP_ROWS):
         return False
     if config.multicast > 1 and (config.tokens < 32 or config.slices > 1 or problem.gathered):
         return False
@@ -158,19 +155,6 @@ def _suits_one_warpgroup(problem: Problem, config: NativeConfig) -> bool:
     return is_alone and problem.grouping == "dense" and config.tokens >= 64 and config.epilogue == "direct"
 
 
-def _suits_token_major(problem: Problem, config: NativeConfig) -> bool:
-    has_whole_runs = config.tokens % 128 == 0 and config.row_groups == 2
-    return has_whole_runs and problem.weights.block_rows > 1 and config.slices == config.blocks == 1
-
-
-def _suits_streaming(problem: Problem, config: NativeConfig) -> bool:
-    """Only the largest tiles need it. Others fill the GPU by being small."""
-    is_large = config.tokens >= 128 and config.tokens * config.tile_strips >= 384
-    is_persistent = config.slices == config.blocks == 1
-    is_timed = not folds_scales(problem.weights) or route_for(problem).operand.bits == 8
-    return is_large and is_persistent and is_timed and not problem.gathered
-
-
 def _suit_sizes(problem: Problem, configs: Any, info: DeviceInfo) -> np.ndarray:
     """`configs` lie side by side, and have one height."""
     blocks = shape.most_token_tiles(problem, configs) * shape.row_tiles(problem, configs) * configs.cluster
@@ -178,10 +162,4 @@ def _suit_sizes(problem: Problem, configs: Any, info: DeviceInfo) -> np.ndarray:
     fills_pairs = (configs.blocks == 1) | (blocks > info.sm_count)
     # Cutting K changes the order of a row's sum. It pays only while the tiles do not fill the GPU.
     most_slices = 1 if problem.batch_invariant else min(16, ceil_div(shape.token_panels(problem), 2))
-    # With many waves the last is a small part of the time.
-    least_share, most_share = shape.stream_shares(problem)
-    may_stream = not problem.batch_invariant and least_share <= most_share
-    streams_well = ~configs.streamed | (may_stream & (blocks <= _MOST_STREAMED_WAVES * info.sm_count))
-    return (
-        fills_pairs & streams_well & (configs.slices <= np.where(blocks <= 2 * info.sm_count, most_slices, 1))
-    )
+    return fills_pairs & (configs.slices <= np.where(blocks <= 2 * info.sm_count, most_slices, 1))

@@ -9,7 +9,7 @@ struct Tile {
   int first_token;
   int tokens;  // how many of the TOKENS belong to the expert
   int first_strip;
-  int first_sharer;  // with STREAMED, the cluster that has the tile's first panel
+  bool starts_halfway;  // through its first strip
 
   DEVICE int width() const { return kSteps > 1 ? ceil_div<u32>(tokens, WIDTH_STEP) * WIDTH_STEP : TOKENS; }
   // `token < width()`, in a form that costs one test for each step once a loop is unrolled.
@@ -104,13 +104,12 @@ DEVICE void build_expert_table(const Params& p) {
   __syncthreads();  // every role reads the table
 }
 
-DEVICE u32 count_row_tiles(const Params& p) { return ceil_div<u32>(p.strips, kTileStrips * MULTICAST); }
-
 // Tiles are numbered by expert, then by band of token tiles, then by weight rows. Blocks that run
 // together therefore share both a few token tiles and a few strips in L2.
 DEVICE bool find_tile(const Params& p, u32 index, Tile& tile) {
   constexpr u32 kBand = 2048 / TOKENS;
-  const u32 row_tiles = count_row_tiles(p);
+  const u32 row_tiles = kHasHalfStrip ? ceil_div<u32>(p.n, kTileColumns * MULTICAST)
+                                      : ceil_div<u32>(p.strips, kTileStrips * MULTICAST);
   ExpertRows rows = {0, p.m, ceil_div(p.m, TOKENS)};
   int expert = 0;
   if constexpr (kGrouped) {
@@ -144,62 +143,18 @@ DEVICE bool find_tile(const Params& p, u32 index, Tile& tile) {
   }
   tile.first_token = rows.begin + first;
   tile.tokens = min(int(width), rows.end - tile.first_token);
-  tile.first_strip = (row_tile * MULTICAST + multicast_rank()) * kTileStrips;
+  const u32 place = row_tile * MULTICAST + multicast_rank();
+  tile.first_strip = place * kTileStrips - (kHasHalfStrip ? (place + 1) / 2 : 0);
+  tile.starts_halfway = kHasHalfStrip && place % 2;
   return true;
 }
 
-// Stream-K. The tiles of a last wave that is not full are laid end to end along K, and each cluster takes an
-// equal share of their panels. A share is shorter than a tile, so it has at most two parts.
-struct LastWave {
-  u32 first_tile;
-  u32 share;       // in panels
-  u32 begin, end;  // of this cluster's
-
-  DEVICE explicit LastWave(const Params& p) {
-    const u32 token_tiles =
-        kGrouped ? expert_table()[MAX_EXPERTS - kGrouped].tiles_so_far : ceil_div(p.m, TOKENS);
-    const u32 tiles = token_tiles * count_row_tiles(p), clusters = gridDim.x / kClusterSize;
-    u32 left_over = tiles % clusters;
-    share = max(ceil_div(left_over * p.token_panels, clusters), p.least_share);
-    if (share > p.most_share) left_over = 0;
-    first_tile = tiles - left_over;
-    begin = min(blockIdx.x / kClusterSize * share, left_over * p.token_panels);
-    end = min(begin + share, left_over * p.token_panels);
-  }
-};
-
-// A cluster's work in this turn: whole tiles, then the part that does not end a tile, then the part that
-// does. So what another cluster waits for comes before what this one waits for.
-DEVICE bool find_streamed_work(const Params& p, u32 turn, Tile& tile, Slice& slice) {
-  const LastWave last(p);
-  const u32 clusters = gridDim.x / kClusterSize, panels = p.token_panels;
-  u32 index = turn * clusters + blockIdx.x / kClusterSize;
-  slice.begin = 0, slice.end = panels;
-  if (index >= last.first_tile) {
-    const u32 part = turn - last.first_tile / clusters, boundary = last.end / panels * panels;
-    const bool has_open_part = last.end > max(boundary, last.begin), has_closing_part = last.begin < boundary;
-    if (part >= has_open_part + has_closing_part) return false;
-    const bool is_open = has_open_part && part == 0;
-    const u32 tile_begin = is_open ? boundary : boundary - panels;
-    slice.begin = max(last.begin, tile_begin) - tile_begin;
-    slice.end = is_open ? last.end - tile_begin : panels;
-    index = last.first_tile + tile_begin / panels;
-    tile.first_sharer = tile_begin / last.share;
-  }
-  return find_tile(p, index, tile);
-}
-
+// A block that cuts K takes one tile, so that its scratch memory is never reused.
 template <class Work>
-DEVICE void for_each_tile(const Params& p, int k_group, Work work) {
+DEVICE void for_each_tile(const Params& p, Work work) {
   Tile tile;
-  Slice slice(p, k_group);
-  if constexpr (STREAMED) {
-    for (u32 turn = 0; find_streamed_work(p, turn, tile, slice); ++turn) work(tile, slice);
-  } else {
-    for (u32 index = blockIdx.x / kClusterSize; find_tile(p, index, tile);
-         index += gridDim.x / kClusterSize) {
-      work(tile, slice);
-      if constexpr (kSlices > 1) break;  // so that its scratch memory is never reused
-    }
+  for (u32 index = blockIdx.x / kClusterSize; find_tile(p, index, tile); index += gridDim.x / kClusterSize) {
+    work(tile);
+    if constexpr (kSlices > 1) break;
   }
 }
