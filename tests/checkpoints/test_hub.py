@@ -110,7 +110,7 @@ def test_a_gated_model_keeps_its_explanation(served, gated):
     [
         ("config.json", {"quantization_config": {"quant_method": "gptq"}}, "quant_method is 'gptq'"),
         ("config.json", {"num_hidden_layers": 10**6}, "num_hidden_layers 1000000"),
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "weights are nvfp4"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "W4A8_AWQ"}}, "weights are w4a8_awq"),
     ],
 )
 def test_a_refusal_comes_before_any_weight(served, file, content, message):

@@ -1,11 +1,8 @@
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moeyard.checkpoints import encodings
-from moeyard.checkpoints.contents import contents_of
-from moeyard.checkpoints.hub import open_checkpoint
 from moeyard.checkpoints.quantization import Quantization, quantization_of
 
 QUARK_FP4 = {
@@ -29,6 +26,16 @@ def quark(weight=QUARK_FP4, **changes):
         "global_quant_config": {"weight": weight, "input_tensors": QUARK_FP4, "bias": None},
         "quant_mode": "eager_mode",
     } | changes
+
+
+def int4(**changes):
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32} | changes
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
+
+
+def test_int4_tells_its_group():
+    assert quantization_of(int4()) == Quantization(frozenset({"int4"}), None, (), frozenset({32}))
 
 
 @pytest.mark.parametrize(
@@ -57,6 +64,15 @@ def quark(weight=QUARK_FP4, **changes):
             ["novelty"],
         ),
         ({"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}, ["fp8_tensor"], ["kv_cache_quant_algo"]),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}, ["nvfp4"], []),
+        (
+            {
+                "quant_algo": "MIXED_PRECISION",
+                "quantized_layers": {"a": {"quant_algo": "FP8"}, "b": {"quant_algo": "W4A16_NVFP4"}},
+            },
+            ["fp8_tensor", "nvfp4"],
+            [],
+        ),
         ({"quant_method": "auto-round", "data_type": "mx_fp", "bits": 4.0, "group_size": 32}, ["mxfp4"], []),
         (quark(algo_config=[{"name": "gptq"}]), ["mxfp4"], ["global_quant_config.input_tensors"]),
         (
@@ -78,7 +94,12 @@ def test_settings_that_we_run(given, formats, unapplied):
         ({"quant_method": "awq", "bits": 4}, "quant_method is 'awq'"),
         ({"quant_method": "bitsandbytes"}, "quant_method is 'bitsandbytes'"),
         ({"bits": 4, "group_size": 64}, "quant_method is None"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "weights are nvfp4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "weights are nvfp4_awq"),
+        ({"quant_algo": "NVFP4", "has_zero_point": True}, "asymmetric"),
+        (int4(symmetric=False), "symmetric is False"),
+        (int4(actorder="group"), "actorder is 'group'"),
+        (int4(group_size=16), "int4 in blocks of 16"),
+        (int4() | {"format": "marlin-24"}, "int4 stored as marlin-24"),
         ({"quant_method": "auto-round", "bits": 4, "group_size": 128}, "weights are int4"),
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "fp8 in blocks of (64, 64)"),
         (
@@ -110,9 +131,11 @@ def test_each_preset_of_compressed_tensors(is_spelled_out):
         "MXFP8": "mxfp8",
         "MXFP8A16": "mxfp8",
     }
-    named = {"NVFP4": "nvfp4", "NVFP4A16": "nvfp4", "W4A16": "int4", "W8A8": "int8"}
+    runs |= {"NVFP4": "nvfp4", "NVFP4A16": "nvfp4", "W4A16": "int4", "W4A8": "int4", "W4AFP8": "int4"}
+    named = {"W8A16": "its weights are int8", "W8A8": "its weights are int8"}
     for preset in library.quant_scheme.PRESET_SCHEMES.keys() - {"UNQUANTIZED"}:
         given = {"quant_method": "compressed-tensors", "config_groups": {preset: ["Linear"]}}
+        given["format"] = "pack-quantized"  # on which only integers depend
         verdict = quantization_of(
             library.QuantizationConfig(**given).model_dump() if is_spelled_out else given
         )
@@ -120,7 +143,7 @@ def test_each_preset_of_compressed_tensors(is_spelled_out):
             assert (verdict.formats, verdict.refusal) == ({runs[preset]}, None)
             assert all(each.endswith("input_activations") for each in verdict.unapplied)
         else:
-            assert f"its weights are {named.get(preset, '')}" in verdict.refusal
+            assert verdict.refusal and named.get(preset, "") in verdict.refusal, preset
 
 
 WORDS = st.sampled_from(
@@ -147,27 +170,3 @@ ANY_JSON = st.recursive(
 def test_any_json_gets_a_verdict(method, content):
     verdict = quantization_of(content | {"quant_method": method})
     assert verdict.refusal or verdict.formats <= {encoding.name for encoding in encodings.ENCODINGS}
-
-
-def test_one_entry_adds_a_format(tensors, save):
-    nvfp4 = encodings.Encoding(
-        "nvfp4",
-        (torch.uint8,),
-        elements_per_entry=2,
-        scales_fit=lambda scales, rows, columns: scales == (torch.float8_e4m3fn, (rows, columns // 16)),
-        decode=lambda data, scales, overall: overall.expand(len(data), 2 * data.shape[1]),
-        further_suffixes=(".weight_scale_2",),
-    )
-    stem = "model.layers.0.self_attn.o_proj"
-    tensors[f"{stem}.weight"] = torch.zeros(8, 16, dtype=torch.uint8)
-    tensors[f"{stem}.weight_scale"] = torch.ones(8, 2).to(torch.float8_e4m3fn)
-    tensors[f"{stem}.weight_scale_2"] = torch.tensor(3.0)
-    folder = save(tensors, quantization_config={"quant_method": "modelopt", "quant_algo": "NVFP4"})
-    with pytest.raises(ValueError, match="its weights are nvfp4"):
-        open_checkpoint(folder)
-    encodings.ENCODINGS.append(nvfp4)
-    try:
-        stored = contents_of(open_checkpoint(folder)).others[f"{stem}.weight"]
-    finally:
-        encodings.ENCODINGS.remove(nvfp4)
-    assert stored.format == "nvfp4" and torch.equal(stored.read(), torch.full((8, 32), 3.0))

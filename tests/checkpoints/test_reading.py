@@ -10,13 +10,17 @@ from moeyard.checkpoints.experts import stored_layers
 from moeyard.checkpoints.files import INDEX
 from moeyard.checkpoints.hub import open_checkpoint
 from moeyard.checkpoints.json_files import CheckpointError
+from moeyard.checkpoints.rounding import Rounding
 
 STEM = "model.layers.1.mlp.experts.2.up_proj"
 
 
 def read_everything(folder):
     layers = stored_layers(open_checkpoint(folder))
-    return [layer.read_stack(range(layer.experts), "mxfp4", torch.device("cpu")) for layer in layers.values()]
+    return [
+        layer.read_stack(range(layer.experts), Rounding("mxfp4"), torch.device("cpu"))
+        for layer in layers.values()
+    ]
 
 
 def assert_refused(folder, file, cause):
@@ -88,12 +92,27 @@ def byte_matrix(columns, dtype=torch.uint8):
         ({"weight_packed": byte_matrix(32)}, rf"scale tensor, such as '{STEM}\.weight_scale', is missing"),
         ({"weight": byte_matrix(64, torch.float8_e4m3fn)}, "scale tensor"),
         (
-            {"weight": byte_matrix(32), "weight_scale": byte_matrix(4, torch.float8_e4m3fn)},
+            {"weight": byte_matrix(32), "weight_scale": byte_matrix(2, torch.float8_e4m3fn)},
             "needs E8M0 bytes",
         ),
         (
+            {"weight": byte_matrix(32), "weight_scale": byte_matrix(4, torch.float8_e4m3fn)},
+            "is nvfp4, but has no weight_scale_2",
+        ),
+        *(
+            (
+                {"weight": byte_matrix(32), "weight_scale": byte_matrix(4, torch.float8_e4m3fn), name: scale},
+                cause,
+            )
+            for name, scale, cause in (
+                ("weight_scale_2", torch.ones(3), "expected one float"),
+                ("weight_global_scale", torch.zeros(1), "not a positive number"),
+            )
+        ),
+        ({"weight": torch.zeros(32, 8, dtype=torch.int64)}, "dtype I64"),
+        (
             {"weight_packed": byte_matrix(32, torch.int32), "weight_scale": byte_matrix(2)},
-            "dtype torch.int32",
+            "fits no int4 matrix",
         ),
         ({"weight": torch.zeros(32, 96)}, r"holds a \[32, 96\] matrix; its down matrix needs \[32, 64\]"),
         ({"weight": torch.zeros(32)}, "expected a matrix"),
@@ -193,7 +212,9 @@ def test_tensors_that_change_no_weight(tensors, save):
         f"activations stay in 16 bits, so their scales are not used: {STEM}.input_scale"
     ]
     assert contents.layers[1].stored_format() == "float and mxfp4"
-    assert torch.equal(contents.layers[1].read(2, "mxfp4", torch.device("cpu")).gate_up.data[32:], q.data)
+    assert torch.equal(
+        contents.layers[1].read(2, Rounding("mxfp4"), torch.device("cpu")).gate_up.data[32:], q.data
+    )
 
 
 def stacks(layers, experts=4):

@@ -153,7 +153,9 @@ def test_block_fp8_is_converted_only_on_request(tiny_model, tmp_path):
         load(tmp_path, **OPTIONS)
     with pytest.warns(UserWarning, match=r"converted to mxfp8, with a relative L2 error of [23]\.\d+%"):
         layer = load(tmp_path, experts="mxfp8", **OPTIONS).model.layers[0]
-    expected = my.quantize(values["model.layers.0.mlp.experts.2.down_proj.weight"], "mxfp8").dequantize()
+    expected = my.quantize(
+        values["model.layers.0.mlp.experts.2.down_proj.weight"], "mxfp8", rule="rceil"
+    ).dequantize()
     assert torch.equal(layer.mlp.experts.moe.down.packed.unpack().dequantize()[2], expected)
     assert torch.equal(layer.self_attn.q_proj.weight, values["model.layers.0.self_attn.q_proj.weight"].half())
 

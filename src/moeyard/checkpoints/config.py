@@ -32,11 +32,13 @@ class Description:
             if isinstance(count := self.language.get(key), int) and not 0 <= count <= most:
                 raise CheckpointError(path, f"it has {key} {count}; expected 0 to {most}")
         self.unapplied_settings: list[str] = []
+        self.named_formats: set[str] = set()
         for file, settings in self._quantization_settings():
             quantization = quantization_of(settings)
             if quantization.refusal:
                 raise CheckpointError(file, quantization.refusal)
             self.unapplied_settings += quantization.unapplied
+            self.named_formats |= quantization.formats
 
     def _quantization_settings(self) -> list[tuple[Path, Any]]:
         configs = (self.config,) if self.language is self.config else (self.config, self.language)

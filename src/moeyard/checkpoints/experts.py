@@ -2,32 +2,27 @@
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from moeyard.checkpoints.files import Checkpoint
+from moeyard.checkpoints.joining import deinterleaved, deinterleaved_rows, join_rows, joined_record, stack
 from moeyard.checkpoints.matrices import (
     ACTIVATION_SCALE,
-    RoundingError,
     StoredTensor,
     check_numbers,
     data_name,
     find,
-    in_format,
     locate_tensor,
     locate_weight,
     unknown_tensor,
-    values_of,
 )
-from moeyard.formats.numbers import MX_BLOCK
-from moeyard.formats.tensor import QuantizedTensor
-
-WEIGHT_FORMATS = ("mxfp4", "mxfp8", "mxfp8_e5m2")
-
-Weight = torch.Tensor | QuantizedTensor
+from moeyard.checkpoints.rounding import Rounding, RoundingError, size_step, values_of
+from moeyard.formats.numbers import Format
+from moeyard.matmul.weight import Weight
 
 # The stems of an expert's matrices. Gate and up may be one.
 _STATE_DICT_NAMING = ("moe.gate_up", "moe.down")
@@ -41,8 +36,8 @@ _NAMINGS = (
 _BIAS_SUFFIXES = (".bias", "_bias")
 # Any tensor of the routed experts. One that is no matrix of theirs has no stem.
 EXPERT_TENSOR = re.compile(
-    r"(?P<block>(?:.*\.)?layers\.(?P<layer>\d+)\.(?:mlp|ffn|block_sparse_moe))\."
-    r"(?:(?P<experts>experts\.)(?:(?P<expert>\d+)\.)?|(?=(?:in|out)put_linear\.))"
+    r"(?P<block>(?P<stack>(?:.*\.)?(?:layers|mtp))\.(?P<layer>\d+)(?:\.\w+)*?)\."
+    r"(?:(?P<experts>experts\.)(?:(?P<expert>\d+)\.)?|(?<=block_sparse_moe\.)(?=(?:in|out)put_linear\.))"
     rf"(?:(?P<stem>{'|'.join(re.escape(stem) for naming in _NAMINGS for stem in naming)})(?:[._]|$))?"
 )
 
@@ -93,42 +88,68 @@ class StoredLayer:
         """The name of an encoding, "float", or several of them joined by "and"."""
         return " and ".join(sorted({matrix.format for one in self._stored for matrix in one.matrices}))
 
+    def stored_records(self) -> tuple[Format, Format] | None:
+        """The formats in which gate_up and down keep their stored values, if any do."""
+        gate_ups, downs = [], []
+        for one in self._stored:
+            records = [matrix.record for matrix in one.matrices if matrix.record is not None]
+            if len(records) < len(one.matrices) or joined_record(records) is None:
+                return None
+            # Taking alternate rows cuts every block, as a first part of one row would.
+            rows = [1, 1] if self._is_interleaved else [matrix.shape[0] for matrix in one.matrices[:-1]]
+            gate_ups.append(joined_record(records[:-1], rows) or records[0])
+            downs.append(records[-1])
+        gate_up, down = joined_record(gate_ups), joined_record(downs)
+        return None if gate_up is None or down is None else (gate_up, down)
+
     def read(
         self,
         expert: int,
-        format: str | None,
+        rounding: Rounding | None,
         device: torch.device,
         error: RoundingError | None = None,
         *,
         finite: bool = False,
     ) -> ExpertWeights:
-        """In `format`, or with None as floats. `finite` refuses NaN and infinity."""
+        """With no `rounding`, as stored. `finite` refuses NaN and infinity."""
         stored, index = (self._stored[0], expert) if self._stacked else (self._stored[expert], None)
         hidden, inner = self.down_shape
-        if format is not None and (hidden % MX_BLOCK or inner % MX_BLOCK):
-            raise stored.matrices[-1].fault(f"is {hidden} x {inner}; {format} needs multiples of {MX_BLOCK}")
-        weights: list[Weight] = []
-        for part in stored.matrices:
-            matrix = values_of(part.read(index)).T if self._is_transposed(part) else part.read(index)
+        record = stored.matrices[-1].record if rounding is None else rounding.record
+        if record is not None and (hidden % (step := size_step(record)) or inner % step):
+            raise stored.matrices[-1].fault(f"is {hidden} x {inner}; {record.name} needs multiples of {step}")
+
+        def read_part(part: StoredTensor) -> Weight:
+            value = part.read(index).to(device)
             if finite:
-                check_numbers(part, values_of(matrix))
-            weights.append(
-                values_of(matrix).to(device) if format is None else in_format(matrix, format, device, error)
-            )
+                check_numbers(part, values_of(value))
+            return value
+
+        *upper, down = (
+            values_of(read_part(part)).T if self._is_transposed(part) else read_part(part)
+            for part in stored.matrices
+        )
+        if self._is_interleaved:
+            upper = [deinterleaved_rows(upper[0])]
+        if rounding is None:
+            gate_up = join_rows(upper)
+        else:
+            if any(part.encoding for part in stored.matrices):
+                rounding = rounding.for_quantized()
+            gate_up, down = rounding.gate_up(upper, error), rounding.matrix(down, error)
         if not stored.biases:
-            return ExpertWeights(self._gate_then_up(weights[:-1]), weights[-1])
-        biases = [values_of(part.read(index)).to(device) for part in stored.biases]
-        if finite:
-            for part, bias in zip(stored.biases, biases, strict=True):
-                check_numbers(part, bias)
-        gate_up_bias = self._gate_then_up(biases[:-1])
-        assert isinstance(gate_up_bias, torch.Tensor)
-        return ExpertWeights(self._gate_then_up(weights[:-1]), weights[-1], gate_up_bias, biases[-1])
+            return ExpertWeights(gate_up, down)
+        *upper_biases, down_bias = (values_of(read_part(part)) for part in stored.biases)
+        bias = deinterleaved(upper_biases[0], axis=0) if self._is_interleaved else torch.cat(upper_biases)
+        return ExpertWeights(gate_up, down, bias, down_bias)
 
     def read_stack(
-        self, experts: range, format: str | None, device: torch.device, error: RoundingError | None = None
+        self,
+        experts: range,
+        rounding: Rounding | None,
+        device: torch.device,
+        error: RoundingError | None = None,
     ) -> ExpertWeights:
-        return stacked([self.read(expert, format, device, error) for expert in experts])
+        return stacked([self.read(expert, rounding, device, error) for expert in experts])
 
     @functools.cached_property
     def _stored(self) -> list[_StoredExpert]:
@@ -174,19 +195,29 @@ class StoredLayer:
     def _shape(self, matrix: StoredTensor) -> tuple[int, ...]:
         return matrix.shape[::-1] if self._is_transposed(matrix) else matrix.shape
 
-    def _gate_then_up(self, parts: Sequence[Weight]) -> Weight:
-        if len(parts) == 1 and self.checkpoint.family.interleaved and self.naming != _STATE_DICT_NAMING:
-            return rearranged(parts, lambda rows: deinterleaved(rows[0], axis=0))
-        return rearranged(parts, torch.cat)
+    @property
+    def _is_interleaved(self) -> bool:
+        is_one = len(self.naming) == 2 and self.naming != _STATE_DICT_NAMING
+        return is_one and self.checkpoint.family.interleaved
 
 
 def stored_layers(checkpoint: Checkpoint) -> dict[int, StoredLayer]:
-    """The layers that have experts, by number."""
-    found: dict[int, list[re.Match[str]]] = {}
+    """The layers that have experts, by number.
+
+    Some checkpoints count their layers that draft tokens from 0 again, as in `mtp.layers.0`. Such layers
+    are numbered on from the model's own.
+    """
+    found: dict[str, dict[int, list[re.Match[str]]]] = {}
     for name in checkpoint.names:
         if match := EXPERT_TENSOR.match(name):
-            found.setdefault(int(match["layer"]), []).append(match)
-    return {layer: StoredLayer(checkpoint, found[layer]) for layer in sorted(found)}
+            found.setdefault(match["stack"], {}).setdefault(int(match["layer"]), []).append(match)
+    stacks = sorted(found, key=lambda name: ("mtp" in name, -len(found[name])))
+    own, *others = [found[name] for name in stacks] or [{}]
+    count = checkpoint.language.get("num_hidden_layers")
+    first = max(max(own, default=-1) + 1, count if isinstance(count, int) else 0)
+    further = (layers[number] for layers in others for number in sorted(layers))
+    numbered = [*sorted(own.items()), *enumerate(further, start=first)]
+    return {number: StoredLayer(checkpoint, matches) for number, matches in numbered}
 
 
 def stacked(each: Sequence[ExpertWeights]) -> ExpertWeights:
@@ -195,27 +226,13 @@ def stacked(each: Sequence[ExpertWeights]) -> ExpertWeights:
         return torch.stack(present) if present else None
 
     return ExpertWeights(
-        rearranged([one.gate_up for one in each], torch.stack),
-        rearranged([one.down for one in each], torch.stack),
+        stack([one.gate_up for one in each]),
+        stack([one.down for one in each]),
         stack_biases([one.gate_up_bias for one in each]),
         stack_biases([one.down_bias for one in each]),
     )
 
 
-def deinterleaved(rows: torch.Tensor, axis: int) -> torch.Tensor:
-    """The even entries of `axis`, and then the odd ones."""
-    return rows.unflatten(axis, (-1, 2)).transpose(axis, axis + 1).flatten(axis, axis + 1)
-
-
-def interleaved(stack: torch.Tensor) -> torch.Tensor:
-    """Undoes `deinterleaved` for a stack of experts."""
-    return torch.stack(stack.chunk(2, dim=1), dim=2).flatten(1, 2)
-
-
-def rearranged(parts: Sequence[Weight], arrange: Callable[[list[torch.Tensor]], torch.Tensor]) -> Weight:
-    """Moves whole rows about. A quantized row's scales go with it."""
-    quantized = [part for part in parts if isinstance(part, QuantizedTensor)]
-    if not quantized:
-        return arrange([part for part in parts if isinstance(part, torch.Tensor)])
-    data = arrange([part.data.view(torch.uint8) for part in quantized])
-    return QuantizedTensor(data, arrange([part.scales for part in quantized]), quantized[0].format)
+def interleaved(experts: torch.Tensor) -> torch.Tensor:
+    """Gate and up rows in turns, for a stack of experts."""
+    return torch.stack(experts.chunk(2, dim=1), dim=2).flatten(1, 2)

@@ -4,9 +4,10 @@
 |--------------------|------------------------------------|----------------------|
 | gpt-oss            | `*_blocks` [..., K/32, 16]         | `*_scales`           |
 | compressed-tensors | `.weight_packed`, or fp8 `.weight` | `.weight_scale`      |
-| Quark              | `.weight` in uint8                 | `.weight_scale`      |
-| DeepSeek-V4        | `.weight` in int8                  | `.scale`             |
+| Quark, ModelOpt    | `.weight` in uint8 or fp8          | `.weight_scale`      |
+| DeepSeek-V4        | `.weight` in int8 or fp8           | `.scale`             |
 | DeepSeek-V3        | `.weight` in fp8                   | `.weight_scale_inv`  |
+| Mistral            | a stack with no suffix, in fp8     | `*_scale_inv`        |
 | our `state_dict`   | `.data`, or `.matrix.data`         | `.scales` likewise   |
 """
 
@@ -16,12 +17,11 @@ from dataclasses import dataclass
 
 import torch
 
-from moeyard.checkpoints.encodings import ENCODINGS, Encoding, Header, Matrix
+from moeyard.checkpoints.encodings import ENCODINGS, Encoding, Header
 from moeyard.checkpoints.files import Checkpoint
 from moeyard.checkpoints.json_files import CheckpointError
-from moeyard.formats.numbers import MX_BLOCK
-from moeyard.formats.tensor import QuantizedTensor
-from moeyard.quant.api import quantize
+from moeyard.formats.numbers import MX_BLOCK, Format
+from moeyard.matmul.weight import Weight
 from moeyard.runtime.checks import FLOAT_DTYPES
 
 DATA_SUFFIXES = (".weight_packed", "_blocks", ".weight", ".matrix.data", ".data", "")
@@ -50,33 +50,24 @@ class StoredTensor:
         return "float" if self.encoding is None else self.encoding.name
 
     @property
+    def record(self) -> Format | None:
+        """None if it is read as floats."""
+        return None if self.encoding is None else self.encoding.record
+
+    @property
     def names(self) -> tuple[str, ...]:
         return self.parts + self.redundant
 
-    def read(self, index: int | None = None) -> Matrix:
+    def read(self, index: int | None = None) -> Weight:
         data, *others = (self.checkpoint.read(name, index) for name in self.parts)
         if self.encoding is None:
             return data.float() if data.dtype == torch.float64 else data
+        if self.encoding.global_scale_suffix and not (others[-1].isfinite() & (others[-1] > 0)).all():
+            raise self.checkpoint.fault(self.parts[-1], "is a global scale, but not a positive number")
         return self.encoding.decode(data.flatten(1), *others)
 
     def fault(self, cause: str) -> CheckpointError:
         return self.checkpoint.fault(self.parts[0], cause)
-
-
-@dataclass
-class RoundingError:
-    """Adds up the relative L2 error of the matrices that were rounded."""
-
-    squared_error: float = 0.0
-    squared_norm: float = 0.0
-
-    def add(self, rounded: torch.Tensor, original: torch.Tensor) -> None:
-        self.squared_error += (rounded.float() - original).square_().sum().item()
-        self.squared_norm += original.float().square().sum().item()
-
-    @property
-    def relative(self) -> float:
-        return math.sqrt(self.squared_error / self.squared_norm) if self.squared_norm else 0.0
 
 
 def find(checkpoint: Checkpoint, stem: str, suffixes: tuple[str, ...]) -> str | None:
@@ -112,16 +103,25 @@ def locate_weight(checkpoint: Checkpoint, stem: str, stack: int | None = None) -
             name, f"has shape {list(checkpoint.header(name).shape)}, which holds no matrix"
         )
 
-    for encoding in candidates:
+    lacks_global_scale = False
+    for encoding in sorted(candidates, key=lambda each: each.name not in checkpoint.named_formats):
         size = (shape[0], math.prod(shape[1:]) * encoding.elements_per_entry)
-        further = [stem + suffix for suffix in encoding.further_suffixes]
-        if encoding.scales_fit(scales, *size) and all(part in checkpoint.names for part in further):
-            redundant = _redundant_tensors(checkpoint, stem, size)
-            return StoredTensor(checkpoint, (name, scales_name, *further), size, encoding, redundant)
+        if not encoding.scales_fit(scales, *size):
+            continue
+        parts = [name, scales_name]
+        if encoding.global_scale_suffix:
+            parts.append(stem + encoding.global_scale_suffix)
+            if lacks_global_scale := parts[-1] not in checkpoint.names:
+                continue
+            _check_global_scale(checkpoint, parts[-1], size[0], stack)
+        redundant = _redundant_tensors(checkpoint, stem, size)
+        return StoredTensor(checkpoint, tuple(parts), size, encoding, redundant)
+    if lacks_global_scale:
+        raise checkpoint.fault(name, "is nvfp4, but has no weight_scale_2 or weight_global_scale beside it")
     raise checkpoint.fault(
         scales_name,
         f"is {scales.dtype} {list(scales.shape)}, which fits no {_names_of(candidates)} matrix of "
-        f"{list(size)}; MX needs E8M0 bytes, one for each {MX_BLOCK} elements",
+        f"{list(size)}; MX needs E8M0 bytes and int4 16-bit floats, for groups of {MX_BLOCK} elements",
     )
 
 
@@ -129,10 +129,6 @@ def unknown_tensor(checkpoint: Checkpoint, name: str) -> CheckpointError:
     return checkpoint.fault(
         name, "belongs to a weight, but is not supported; without it results may be wrong"
     )
-
-
-def values_of(matrix: Matrix) -> torch.Tensor:
-    return matrix if isinstance(matrix, torch.Tensor) else matrix.dequantize()
 
 
 def check_numbers(stored: StoredTensor, values: torch.Tensor) -> None:
@@ -143,17 +139,10 @@ def check_numbers(stored: StoredTensor, values: torch.Tensor) -> None:
             raise stored.fault("holds NaN or infinity")
 
 
-def in_format(
-    matrix: Matrix, format: str, device: torch.device, error: RoundingError | None = None
-) -> QuantizedTensor:
-    """The very bytes if `matrix` has that format, and else its values rounded to it."""
-    if isinstance(matrix, QuantizedTensor) and matrix.format == format:
-        return matrix.to(device)
-    values = values_of(matrix).to(device).contiguous()
-    rounded = quantize(values, format)
-    if error is not None:
-        error.add(rounded.dequantize(), values)
-    return rounded
+def _check_global_scale(checkpoint: Checkpoint, name: str, rows: int, stack: int | None) -> None:
+    dtype, shape = _entry_header(checkpoint, name, stack)
+    if dtype not in (*FLOAT_DTYPES, torch.float64) or shape not in ((), (1,), (1, 1), (rows, 1)):
+        raise checkpoint.fault(name, f"is {dtype} {list(shape)}; expected one float, or one for each row")
 
 
 def _entry_header(checkpoint: Checkpoint, name: str, stack: int | None) -> Header:

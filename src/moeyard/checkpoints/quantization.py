@@ -3,16 +3,24 @@
 Each method's reader takes the settings that it knows. Whatever is left over is reported as not applied.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from moeyard.checkpoints.encodings import ENCODINGS, FP8_BLOCK
-from moeyard.formats.numbers import MX_BLOCK
+from moeyard.formats.numbers import FORMATS, MX_BLOCK
 
 E5M2_FORMAT = "mxfp8-e5m2-quantized"  # compressed-tensors has no name for it, and so refuses ours
 
 _NVFP4_BLOCK = 16
+_MODELOPT_FORMATS = {
+    "fp8": "fp8_tensor",
+    "fp8_per_channel_per_token": "fp8_row",
+    "fp8_pb_wo": "fp8_block",
+    "w4a16_nvfp4": "nvfp4",
+}
+_QUARK_NVFP4 = "nvfp4 as Quark stores it"
 # They list the layers that are quantized, which the tensors show too.
 _LAYER_LISTS = ("modules_to_not_convert", "modules_to_convert", "ignored_layers", "ignore", "exclude")
 # Quark's algorithms that change the stored weights only.
@@ -24,6 +32,7 @@ class Quantization:
     formats: frozenset[str] = frozenset()  # of the weights, named as in ENCODINGS
     refusal: str | None = None  # why we cannot run these weights
     unapplied: tuple[str, ...] = ()  # settings that quantize activations or the cache, and unknown ones
+    int4_groups: frozenset[int] = frozenset()  # the elements that share a scale; 0 for a whole row
 
 
 def quantization_of(settings: Mapping[str, Any] | None) -> Quantization:
@@ -33,10 +42,11 @@ def quantization_of(settings: Mapping[str, Any] | None) -> Quantization:
     unapplied: list[str] = []
     try:
         with _Section(settings, "", unapplied) as section:
-            formats = frozenset(map(_readable, _formats_of(section)))
+            found = [_readable(format).partition("/") for format in _formats_of(section)]
     except _Refused as refusal:
         return Quantization(refusal=str(refusal))
-    return Quantization(formats, None, tuple(unapplied))
+    groups = frozenset(int(group) for _, _, group in found if group)
+    return Quantization(frozenset(name for name, _, _ in found), None, tuple(unapplied), groups)
 
 
 class _Refused(Exception):
@@ -86,7 +96,11 @@ class _Section:
 
 
 def _readable(format: str) -> str:
-    if format not in (known := dict.fromkeys(encoding.name for encoding in ENCODINGS)):
+    """We read INT4 only in the packing of compressed-tensors, whose reader gives it as "int4/GROUP"."""
+    known = dict.fromkeys(encoding.name for encoding in ENCODINGS if encoding.record)
+    if format == "int4":
+        raise _Refused("its weights are int4, but not in the pack-quantized format of compressed-tensors")
+    if format not in known and not re.fullmatch(r"int4/\d+", format):
         raise _Refused(f"its weights are {format}; expected one of {', '.join(known)}")
     return format
 
@@ -115,6 +129,8 @@ def _format_name(element: str, block: object, *, e8m0: bool = True) -> str:
         return f"fp8_{block}"
     if (element, block) == ("fp8", (FP8_BLOCK, FP8_BLOCK)):
         return "fp8_block"
+    if (element, block) == ("fp8", FP8_BLOCK):
+        return "fp8_group"
     return element if element.startswith(("int", "uint")) else f"{element} in blocks of {block}"
 
 
@@ -136,10 +152,16 @@ def _fbgemm(settings: _Section) -> Iterator[str]:
 
 def _modelopt(settings: _Section) -> Iterator[str]:
     settings.skip("producer", "config_groups", "exclude_modules", "group_size")
-    names = {"fp8": "fp8_tensor", "fp8_per_channel_per_token": "fp8_row", "fp8_pb_wo": "fp8_block"}
     algorithm = str(settings.take("quant_algo")).lower()
-    yield names.get(algorithm, algorithm)
+    if algorithm == "mixed_precision":
+        with settings.section("quantized_layers") as layers:
+            for name in layers.left:
+                with layers.section(name) as layer:
+                    yield from _modelopt(layer)
+    else:
+        yield _MODELOPT_FORMATS.get(algorithm, algorithm)
     settings.refuse("pre_quant_scale", "its activations need a scale for each channel")
+    settings.refuse("has_zero_point", "its weights are asymmetric")
 
 
 def _auto_round(settings: _Section) -> Iterator[str]:
@@ -160,35 +182,48 @@ def _compressed_tensors(settings: _Section) -> Iterator[str]:
         for name in groups.left:
             if groups.holds(name, list):  # the name is that of a preset, and the list has its layers
                 groups.skip(name)
-                yield from _preset_formats(str(name))
+                yield from _preset_formats(str(name), packing)
                 continue
             with groups.section(name) as group:
                 group.skip("targets")
-                is_e5m2 = group.take("format", packing) == E5M2_FORMAT
+                own_packing = group.take("format", packing)
                 with group.section("weights") as weights:
                     if weights.left:
-                        yield _compressed_weights(weights) + ("_e5m2" if is_e5m2 else "")
+                        yield _compressed_weights(weights, own_packing)
                     weights.expect("symmetric", True)
                     weights.expect("actorder", False, "weight", "static")
                     weights.refuse("sub_block_structure", "its scales have two levels")
 
 
-def _preset_formats(preset: str) -> list[str]:
+def _preset_formats(preset: str, packing: object) -> list[str]:
     names = {"fp8": "fp8_tensor", "fp8_dynamic": "fp8_row", "mxfp4xfp8": "mxfp4"}
-    names |= {"w4": "int4", "w8": "int8", "w8a8": "int8"}
+    names |= dict.fromkeys(("w4", "w4a8", "w4afp8"), _packed_int4(128, packing))
+    names |= {"w8": "int8", "w8a8": "int8"}
     name = preset.lower().removesuffix("a16")  # which tells of the activations
     return [] if name == "unquantized" else [names.get(name, name)]
 
 
-def _compressed_weights(weights: _Section) -> str:
-    element = f"{'fp' if weights.take('type') == 'float' else 'int'}{weights.take('num_bits', 8)}"
+def _packed_int4(block: object, packing: object) -> str:
+    if packing not in (None, "pack-quantized"):
+        return f"int4 stored as {packing}"
+    if block == "row" or (isinstance(block, int) and block > 0 and block % FORMATS["int4"].column_step == 0):
+        return f"int4/{0 if block == 'row' else block}"
+    return f"int4 in blocks of {block}"
+
+
+def _compressed_weights(weights: _Section, packing: object) -> str:
+    kind = weights.take("type", "int")
+    element = f"{'fp' if kind == 'float' else kind}{weights.take('num_bits', 8)}"
     block = weights.take("block_structure") or weights.take("group_size")
     strategy = weights.take("strategy")
     if strategy in ("tensor", "channel") or block in (None, -1):
         block = "row" if strategy == "channel" or block == -1 else "tensor"
     e8m0 = weights.take("scale_dtype", "torch.uint8") in ("torch.uint8", "torch.float8_e8m0fnu")
     weights.skip("group_size", "dynamic", "observer", "observer_kwargs", "zp_dtype")
-    return _format_name(element, block, e8m0=e8m0)
+    name = _format_name(element, block, e8m0=e8m0)
+    if name == "int4":
+        return _packed_int4(block, packing)
+    return f"{name}_e5m2" if packing == E5M2_FORMAT else name
 
 
 def _quark(settings: _Section) -> Iterator[str]:
@@ -225,7 +260,7 @@ def _quark_layer(owner: _Section, key: str) -> Iterator[str]:
         if layer.holds("weight", list):  # two stages, in which the second quantizes the first one's scales
             stages = layer.take("weight")
             is_fp4 = isinstance(stages[0], Mapping) and stages[0].get("dtype") == "fp4"
-            yield "nvfp4" if is_fp4 else "quantized in several stages"
+            yield _QUARK_NVFP4 if is_fp4 else "quantized in several stages"
         with layer.section("weight") as weight:
             if (dtype := weight.take("dtype")) not in (None, "bfloat16", "float16"):
                 yield _quark_weight(weight, str(dtype))
@@ -243,6 +278,8 @@ def _quark_weight(weight: _Section, dtype: str) -> str:
         block = f"{block} rows"
     e8m0 = weight.take("scale_format", "e8m0") == "e8m0"
     name = _format_name("fp8" if element.startswith("fp8_") else element, block, e8m0=e8m0)
+    if name == "nvfp4":
+        return _QUARK_NVFP4
     return "mxfp8_e5m2" if (name, element) == ("mxfp8", "fp8_e5m2") else name
 
 

@@ -32,7 +32,8 @@ from moeyard.checkpoints.families import language_config
 from moeyard.checkpoints.files import INDEX, Checkpoint
 from moeyard.checkpoints.hub import CHAT_TEMPLATES
 from moeyard.checkpoints.json_files import CheckpointError, write_json
-from moeyard.checkpoints.matrices import RoundingError, check_numbers, values_of
+from moeyard.checkpoints.matrices import check_numbers
+from moeyard.checkpoints.rounding import Rounding, RoundingError, values_of
 from moeyard.runtime.checks import check_choice
 
 SHARD_BYTES = 256 << 20  # a shard is held in memory until it is written
@@ -91,7 +92,7 @@ def _write_weights(
         error = RoundingError()
         stems = layer.naming if len(layer.naming) == 3 else layer.checkpoint.family.expert_stems
         for expert in range(layer.experts):
-            one = layer.read(expert, format, device, error, finite=True)
+            one = layer.read(expert, Rounding(format), device, error, finite=True)
             for name, tensor in expert_tensors(f"{layer.block}.experts.{expert}.", stems, one):
                 shards.add(name, tensor)
         reports.append(LayerReport(number, layer.experts, error.relative))

@@ -12,9 +12,9 @@ import torch
 
 from moeyard import gemm, mla_append, mla_decode
 from moeyard.checkpoints.contents import contents_of
-from moeyard.checkpoints.experts import WEIGHT_FORMATS
 from moeyard.checkpoints.files import Checkpoint
 from moeyard.checkpoints.json_files import CheckpointError
+from moeyard.checkpoints.rounding import MX_FORMATS as WEIGHT_FORMATS
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.plan import Plan
 from moeyard.warmup.kernels import Call

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 
 from moeyard.checkpoints.contents import contents_of, some_of
-from moeyard.checkpoints.encodings import ScaledFp8
-from moeyard.checkpoints.experts import WEIGHT_FORMATS, ExpertWeights, StoredLayer, interleaved
+from moeyard.checkpoints.experts import ExpertWeights, StoredLayer, interleaved
 from moeyard.checkpoints.files import Checkpoint
 from moeyard.checkpoints.hub import open_checkpoint
 from moeyard.checkpoints.json_files import CheckpointError
-from moeyard.checkpoints.matrices import RoundingError, StoredTensor, values_of
+from moeyard.checkpoints.matrices import StoredTensor
+from moeyard.checkpoints.rounding import MX_FORMATS, Rounding, RoundingError, values_of
 from moeyard.ep.api import ExpertParallel
 from moeyard.ep.config import EPConfig
 from moeyard.formats.tensor import QuantizedTensor
@@ -118,7 +118,7 @@ class _Loader:
     def _format_for(self, name: str, module: Any, source: StoredLayer, *, is_sharded: bool) -> str | None:
         """None leaves the experts with transformers."""
         stored = source.stored_format()
-        if format := self.format or (stored if stored in WEIGHT_FORMATS else None):
+        if format := self.format or (stored if stored in MX_FORMATS else None):
             check_can_pack(name, module, self.model.config, self.checkpoint.family)
         elif stored != "float":
             raise self._needs_a_format(f"{stored} experts in {source.block}")
@@ -145,7 +145,7 @@ class _Loader:
         rank, world = (0, 1) if sharding is None else (sharding.ep.rank, sharding.ep.world)
         own = range(rank * source.experts // world, (rank + 1) * source.experts // world)
         error = None if source.stored_format() == "float" else self.conversion
-        return source.read_stack(own, format, self.device, error)
+        return source.read_stack(own, Rounding(format) if format else None, self.device, error)
 
     def _fill_plain_experts(self, module: Any, weights: ExpertWeights) -> None:
         family = self.checkpoint.family
@@ -163,8 +163,10 @@ class _Loader:
 
     def _fill_one(self, name: str, stored: StoredTensor) -> None:
         value = stored.read()
-        if isinstance(value, ScaledFp8) and self.format is None:
-            raise self._needs_a_format(f"{stored.format} weights")
+        if stored.format not in ("float", *MX_FORMATS):
+            if self.format is None:
+                raise self._needs_a_format(f"{stored.format} weights")
+            value = values_of(value)
         path, _, attribute = name.rpartition(".")
         owner = self.model.get_submodule(path)
         # Decoding takes kv_b_proj apart, so it alone of the linear layers must be plain.

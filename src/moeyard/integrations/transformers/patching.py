@@ -5,15 +5,17 @@ from typing import Any, TypeVar
 import torch
 from transformers.activations import SiLUActivation
 
-from moeyard.checkpoints.experts import WEIGHT_FORMATS, ExpertWeights, deinterleaved
+from moeyard.checkpoints.experts import ExpertWeights
 from moeyard.checkpoints.families import Family, family_named
+from moeyard.checkpoints.joining import deinterleaved
+from moeyard.checkpoints.rounding import MX_FORMATS as WEIGHT_FORMATS
+from moeyard.checkpoints.rounding import Rounding
 from moeyard.formats.numbers import MX_BLOCK
 from moeyard.integrations.transformers.attention import KV_CACHES, PagedAttention
 from moeyard.integrations.transformers.changes import is_from, why_changed, why_hooked
 from moeyard.integrations.transformers.modules import PackedExperts, experts_modules
 from moeyard.integrations.transformers.saving import teach_to_save
 from moeyard.moe.spec import activation_named
-from moeyard.quant.api import quantize
 from moeyard.runtime.checks import HALF_DTYPES, check_choice
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -124,4 +126,4 @@ def _quantized(module: Any, family: Family, format: str) -> ExpertWeights:
         gate_up = deinterleaved(gate_up, axis=1)
         gate_up_bias = None if gate_up_bias is None else deinterleaved(gate_up_bias, axis=1)
     biases = gate_up_bias, getattr(module, "down_proj_bias", None)
-    return ExpertWeights(quantize(gate_up, format), quantize(down, format), *biases)
+    return ExpertWeights(Rounding(format).gate_up([gate_up]), Rounding(format).matrix(down), *biases)
