@@ -209,7 +209,7 @@ def test_tensors_that_change_no_weight(tensors, save):
         open_checkpoint(save(tensors | {f"{STEM}.{key}": each for key, each in extras.items()}))
     )
     assert contents.unapplied == [
-        f"activations stay in 16 bits, so their scales are not used: {STEM}.input_scale"
+        f"stored scales of activations and of the cache are not used: {STEM}.input_scale"
     ]
     assert contents.layers[1].stored_format() == "float and mxfp4"
     assert torch.equal(

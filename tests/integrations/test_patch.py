@@ -111,7 +111,9 @@ def test_a_mode_that_cannot_be_paged_says_why(tiny_model, mode, reason, decodes)
     [
         ({"dtype": torch.float32}, {}, "load it with dtype=torch.bfloat16"),
         ({"hidden_act": "gelu"}, {}, "hidden_act 'gelu'"),
-        ({}, {"experts": "int4"}, "experts is 'int4'"),
+        ({}, {"experts": "int8"}, "experts is 'int8'"),
+        ({}, {"experts": "int4", "rule": "rceil"}, "chooses an MX format's scales"),
+        ({}, {"experts": "int4", "activation_format": "fp8_row"}, "which int4 weights do not take"),
         ({}, {"experts": None}, "nothing to patch"),
         ({}, {"kv_cache": "fp8"}, "only a model with MLA"),
     ],

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from moeyard.checkpoints.families import family_named, language_config
+from moeyard.checkpoints.families import family_of, language_config
 from moeyard.checkpoints.json_files import CheckpointError, read_json
 from moeyard.checkpoints.quantization import quantization_of
 
@@ -27,7 +27,7 @@ class Description:
         if (version := self.config.get(VERSION_KEY, VERSION)) != VERSION:
             raise CheckpointError(path, f"it has {VERSION_KEY} {version!r}; expected {VERSION}")
         self.language = language_config(self.config)
-        self.family = family_named(self.language.get("model_type"), str(path))
+        self.family = family_of(self.language, str(path))
         for key, most in _LIMITS.items():
             if isinstance(count := self.language.get(key), int) and not 0 <= count <= most:
                 raise CheckpointError(path, f"it has {key} {count}; expected 0 to {most}")

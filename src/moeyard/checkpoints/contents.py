@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from moeyard.checkpoints.config import ADAPTER_CONFIG, CONFIG
 from moeyard.checkpoints.experts import EXPERT_TENSOR, StoredLayer, stored_layers
+from moeyard.checkpoints.families import EXPERT_COUNT_KEYS
 from moeyard.checkpoints.files import Checkpoint
 from moeyard.checkpoints.json_files import CheckpointError
 from moeyard.checkpoints.matrices import (
@@ -18,7 +19,6 @@ from moeyard.checkpoints.matrices import (
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 _DENSE_MLP = re.compile(r"layers\.\d+\.(?:mlp|ffn)\.(?:down_proj|w2)\.")
 _WEIGHT = re.compile(r"(.*)\.(?:weight|weight_packed|matrix\.data)")
-_EXPERT_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
 
 
 @dataclass(frozen=True)
@@ -63,12 +63,13 @@ def _check_is_complete(checkpoint: Checkpoint, layers: dict[int, StoredLayer]) -
         return
     present = set(map(layer_number, checkpoint.names))
     dense = {layer_number(name) for name in checkpoint.names if _DENSE_MLP.search(name)}
-    experts = [config[key] for key in _EXPERT_COUNT_KEYS if isinstance(config.get(key), int)]
+    experts = [config[key] for key in EXPERT_COUNT_KEYS if isinstance(config.get(key), int)]
     for layer in range(count):
         if layer not in present:
             cause = f"it has no tensor of layer {layer}, but {CONFIG} has num_hidden_layers {count}"
             raise CheckpointError(checkpoint.folder, cause)
-        if layer not in dense:
+        # Other families have layers of other kinds, or other names for their dense ones.
+        if layer not in dense and (checkpoint.family.is_listed or layer in layers):
             check_expert_count(checkpoint, layers, layer, *experts)
 
 
@@ -93,11 +94,11 @@ def _unapplied(checkpoint: Checkpoint) -> list[str]:
     sentences = []
     if checkpoint.unapplied_settings:
         sentences.append(
-            "only weights are quantized, and these settings are not applied: "
+            "only the config's settings for weights are followed, so these are not applied: "
             + ", ".join(dict.fromkeys(checkpoint.unapplied_settings))
         )
     if scales := [name for name in checkpoint.names if ACTIVATION_SCALE.search(name)]:
-        sentences.append(f"activations stay in 16 bits, so their scales are not used: {some_of(scales)}")
+        sentences.append(f"stored scales of activations and of the cache are not used: {some_of(scales)}")
     if (checkpoint.folder / ADAPTER_CONFIG).is_file():
         sentences.append(f"the PEFT adapter that {ADAPTER_CONFIG} describes is not applied")
     return sentences

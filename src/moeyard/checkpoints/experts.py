@@ -84,6 +84,11 @@ class StoredLayer:
     def has_biases(self) -> bool:
         return bool(self._stored[0].biases)
 
+    def first_experts_matrices(self) -> list[str]:
+        """The names of their tensors, or of the stacks'. That of down is last."""
+        prefix = self._prefix if self._stacked else f"{self._prefix}0."
+        return [data_name(self.checkpoint, prefix + stem) for stem in self.naming]
+
     def stored_format(self) -> str:
         """The name of an encoding, "float", or several of them joined by "and"."""
         return " and ".join(sorted({matrix.format for one in self._stored for matrix in one.matrices}))

@@ -1,35 +1,69 @@
-"""The model families whose experts we know."""
+"""The model families that we know by name. transformers tells us of any other."""
 
 from dataclasses import dataclass
 from typing import Any
+
+USUAL_STEMS = ("gate_proj", "up_proj", "down_proj")
+NUMBERED_STEMS = ("w1", "w3", "w2")
+EXPERT_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
+TOP_K_KEYS = (
+    "num_experts_per_tok",
+    "num_experts_per_token",
+    "top_k_experts",
+    "moe_topk",
+    "moe_k",
+    "moe_top_k",
+)
 
 
 @dataclass(frozen=True)
 class Family:
     activation: str = "swiglu"
-    has_mla: bool = False
+    scoring: str = "softmax"
+    has_mla: bool = False  # dense MLA, which `mla_decode` computes; sparse attention is not that
     interleaved: bool = False  # gate and up rows alternate
     transposed: bool = False  # stacked 16-bit weights are [E, K, N]
     always_stacked: bool = False  # transformers reads its experts only as stacks
-    renames: tuple[tuple[str, str], ...] = ()  # from a checkpoint's names to transformers' own
-    expert_stems: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # as checkpoints name them
+    expert_stems: tuple[str, str, str] = USUAL_STEMS  # as checkpoints name them
+    is_listed: bool = True  # if not, these facts are guesses until transformers has built the model
 
 
 FAMILIES = {
     "deepseek_v2": Family(has_mla=True),
-    "deepseek_v3": Family(has_mla=True),
-    "glm4_moe_lite": Family(has_mla=True),
+    "deepseek_v3": Family(scoring="sigmoid", has_mla=True),
+    "deepseek_v32": Family(scoring="sigmoid"),
+    "deepseek_v4": Family(scoring="sqrtsoftplus", expert_stems=NUMBERED_STEMS),
+    "glm4_moe": Family(scoring="sigmoid"),
+    "glm4_moe_lite": Family(scoring="sigmoid", has_mla=True),
+    "glm_moe_dsa": Family(scoring="sigmoid"),
     "gpt_oss": Family(activation="gpt_oss", interleaved=True, transposed=True, always_stacked=True),
-    "granitemoe": Family(always_stacked=True, renames=((".router.layer.", ".router."),)),
-    "mixtral": Family(renames=((".block_sparse_moe.", ".mlp."),), expert_stems=("w1", "w3", "w2")),
+    "granitemoe": Family(always_stacked=True),
+    "kimi_k2": Family(scoring="sigmoid", has_mla=True),
+    "minimax_m2": Family(scoring="sigmoid", expert_stems=NUMBERED_STEMS),
+    "mistral4": Family(has_mla=True, always_stacked=True),
+    "mixtral": Family(expert_stems=NUMBERED_STEMS),
+    "qwen3_5_moe_text": Family(),
     "qwen3_moe": Family(),
 }
+UNLISTED = Family(is_listed=False)
 
 
-def family_named(model_type: object, owner: str) -> Family:
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise ValueError(f"{owner} has model_type {model_type!r}; expected one of {', '.join(FAMILIES)}")
-    return FAMILIES[model_type]
+def family_of(language: dict[str, Any], owner: str) -> Family:
+    """Refuses a config that tells of no experts."""
+    model_type = language.get("model_type")
+    if isinstance(model_type, str):
+        if model_type in FAMILIES:
+            return FAMILIES[model_type]
+        if any("expert" in key and value for key, value in language.items()):
+            return UNLISTED
+    raise unserved(model_type, owner)
+
+
+def unserved(model_type: object, owner: str) -> ValueError:
+    return ValueError(
+        f"{owner} has model_type {model_type!r}; expected one of {', '.join(FAMILIES)}, "
+        "or another whose experts follow transformers' interface"
+    )
 
 
 def language_config(config: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import contextlib
 import glob
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,10 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.py", "README*", "LICENSE*"]
 
 
-def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
+def open_checkpoint(
+    model: str | os.PathLike[str], before_download: Callable[[Description], object] = lambda described: None
+) -> Checkpoint:
+    """`before_download` may refuse a model whose weights are not here yet."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         return Checkpoint(folder)
@@ -33,6 +36,7 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
         _download(model, folder.name, [f"{CHAT_TEMPLATES}/*.jinja"])
     listings = [folder / name for name in listing_names(description)]
     if all(_lacking(folder, listing) for listing in listings):
+        before_download(description)
         for listing in listings:
             _download_weights(model, folder, listing)
             if listing.is_file():

@@ -1,4 +1,4 @@
-"""Writes a checkpoint again with MX experts, in the format of compressed-tensors."""
+"""Writes a checkpoint again with quantized experts, in the format of compressed-tensors."""
 
 import copy
 import shutil
@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 from moeyard.checkpoints.atomic import whole_folder
 from moeyard.checkpoints.compressed import (
-    ALL_EXPERTS,
+    ExpertRecords,
     expert_tensors,
     quantization_config,
     warn_if_transformers_misreads,
@@ -28,14 +28,18 @@ from moeyard.checkpoints.config import (
     WEIGHTS_KEY,
 )
 from moeyard.checkpoints.contents import Contents, contents_of, some_of
-from moeyard.checkpoints.families import language_config
+from moeyard.checkpoints.experts import stacked
+from moeyard.checkpoints.families import UNLISTED, language_config
 from moeyard.checkpoints.files import INDEX, Checkpoint
 from moeyard.checkpoints.hub import CHAT_TEMPLATES
+from moeyard.checkpoints.joining import split_rows
 from moeyard.checkpoints.json_files import CheckpointError, write_json
 from moeyard.checkpoints.matrices import check_numbers
-from moeyard.checkpoints.rounding import Rounding, RoundingError, values_of
+from moeyard.checkpoints.rounding import Rounding, RoundingError, rounding_named, values_of
+from moeyard.formats.tensor import record_of
 from moeyard.runtime.checks import check_choice
 
+WRITTEN_FORMATS = ("mxfp4", "mxfp8", "fp8_block", "fp8_row", "nvfp4", "int4")
 SHARD_BYTES = 256 << 20  # a shard is held in memory until it is written
 
 _WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".index.json")
@@ -56,9 +60,16 @@ def write_quantized(
     format: str,
     device: torch.device,
     progress: Progress = lambda done, total: None,
+    *,
+    rule: str | None = None,
 ) -> list[LayerReport]:
     """Holds one expert and one shard at a time. Tensors outside the experts are written as floats."""
-    check_choice("format", format, ("mxfp4", "mxfp8"))
+    check_choice("format", format, WRITTEN_FORMATS)
+    rounding = rounding_named(format, rule, "format")
+    assert rounding is not None
+    if source.family is UNLISTED:
+        cause = "only transformers knows how this family's experts lie; run: pip install transformers"
+        raise CheckpointError(source.folder / CONFIG, cause)
     target = target.expanduser().resolve()
     if target.is_relative_to(source.folder.resolve()):
         raise ValueError(f"{target} is within the input folder; expected a place outside it")
@@ -71,8 +82,9 @@ def write_quantized(
     try:
         with whole_folder(target, last=CONFIG) as folder:
             _copy_other_files(source.folder, folder)
-            write_json(folder / CONFIG, _quantized_config(source.config, format))
-            return _write_weights(contents, _Shards(folder), format, device, progress)
+            reports, records = _write_weights(contents, _Shards(folder), rounding, device, progress)
+            write_json(folder / CONFIG, _quantized_config(source.config, records))
+            return reports
     except FileExistsError:
         raise
     except (SafetensorError, OSError) as error:
@@ -80,32 +92,34 @@ def write_quantized(
 
 
 def _write_weights(
-    contents: Contents, shards: "_Shards", format: str, device: torch.device, progress: Progress
-) -> list[LayerReport]:
+    contents: Contents, shards: "_Shards", rounding: Rounding, device: torch.device, progress: Progress
+) -> tuple[list[LayerReport], dict[int, ExpertRecords]]:
     for name, stored in contents.others.items():
         values = values_of(stored.read())
         check_numbers(stored, values)
         shards.add(name, values if stored.encoding is None else values.bfloat16())
     reports: list[LayerReport] = []
+    records: dict[int, ExpertRecords] = {}
     for number, layer in contents.layers.items():
         progress(len(reports), len(contents.layers))
         error = RoundingError()
         stems = layer.naming if len(layer.naming) == 3 else layer.checkpoint.family.expert_stems
         for expert in range(layer.experts):
-            one = layer.read(expert, Rounding(format), device, error, finite=True)
-            for name, tensor in expert_tensors(f"{layer.block}.experts.{expert}.", stems, one):
+            one = layer.read(expert, rounding, device, error, finite=True)
+            for name, tensor in expert_tensors(f"{layer.block}.experts.", stems, stacked([one]), expert):
                 shards.add(name, tensor)
+        records[number] = record_of(split_rows(one.gate_up, 2)[0]), record_of(one.down)
         reports.append(LayerReport(number, layer.experts, error.relative))
     shards.finish()
-    return reports
+    return reports, records
 
 
-def _quantized_config(config: dict[str, Any], format: str) -> dict[str, Any]:
+def _quantized_config(config: dict[str, Any], records: dict[int, ExpertRecords]) -> dict[str, Any]:
     config = copy.deepcopy(config) | {VERSION_KEY: VERSION}
     for part in (config, language_config(config)):
-        for key in (*QUANTIZATION_KEYS, WEIGHTS_KEY):
+        for key in (*QUANTIZATION_KEYS, WEIGHTS_KEY, "expert_dtype"):
             part.pop(key, None)
-    return config | {"quantization_config": quantization_config({format: [ALL_EXPERTS]})}
+    return config | {"quantization_config": quantization_config(records, {})}
 
 
 def _copy_other_files(source: Path, target: Path) -> None:

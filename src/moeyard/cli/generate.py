@@ -7,6 +7,7 @@ import typer
 
 from moeyard.cli.output import DeviceOption, JsonOption, errors, print_json
 from moeyard.cli.progress import progress_bar
+from moeyard.cli.quantize import RuleOption
 
 
 def generate(
@@ -16,8 +17,13 @@ def generate(
     experts: Annotated[
         str | None,
         typer.Option(
-            help="mxfp4 or mxfp8. By default MX experts stay as stored, and 16-bit ones become mxfp4."
+            help="A format of weights, such as mxfp8 or bf16. "
+            "By default quantized experts stay as stored, and 16-bit ones become mxfp4."
         ),
+    ] = None,
+    rule: RuleOption = None,
+    activation_format: Annotated[
+        str | None, typer.Option(help="Such as fp8_group. By default activations stay in 16 bits.")
     ] = None,
     kv_cache: Annotated[str | None, typer.Option(help="fp8 halves the cache of a model with MLA.")] = None,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
@@ -36,16 +42,18 @@ def generate(
     from moeyard.checkpoints.hub import open_checkpoint
 
     try:
-        from moeyard.integrations.transformers import generating, load, matching
+        from moeyard.integrations.transformers import building, generating, load, matching
     except ModuleNotFoundError as error:
         raise RuntimeError(str(error)) from error
 
     with generating.launched_ranks(device) as (group, where):
         speaks = group is None or group.rank() == 0
-        checkpoint = open_checkpoint(model)
-        config = matching.config_of(checkpoint)
+        checkpoint = open_checkpoint(model, lambda described: building.empty_model(described, torch.bfloat16))
+        config = building.config_of(checkpoint)
         tokenizer = generating.load_tokenizer(checkpoint.folder, config, trust_remote_code=trust_remote_code)
         prompt_ids = generating.encode_prompt(tokenizer, prompt, chat=chat, config=config)
+        if not checkpoint.family.is_listed:  # only transformers knows how its experts lie
+            matching.match(checkpoint, torch.bfloat16)
         stored = next((layer.stored_format() for layer in stored_layers(checkpoint).values()), "no")
         if experts is None and stored == "float":
             experts = "mxfp4"
@@ -53,6 +61,8 @@ def generate(
             loaded = load(
                 checkpoint.folder,
                 experts=experts,
+                rule=rule,
+                activation_format=activation_format,
                 group=group,
                 kv_cache=kv_cache,
                 device=where,

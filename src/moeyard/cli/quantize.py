@@ -10,31 +10,44 @@ import typer
 from moeyard.cli.output import DeviceOption, JsonOption, console, print_json, print_table
 from moeyard.cli.progress import progress_bar
 
+RuleOption = Annotated[
+    Literal["floor", "rceil", "even", "ceil"] | None,
+    typer.Option(help="How an MX block gets its scale. By default floor, or rceil from quantized to mxfp8."),
+]
+
 
 def quantize(
     model: Annotated[str, typer.Argument(help="A Hugging Face id or a folder. It is only read.")],
     out: Annotated[
         Path, typer.Argument(help="A new or empty folder, which is filled only once all is written.")
     ],
-    format: Annotated[Literal["mxfp4", "mxfp8"], typer.Option(help="The experts' format.")] = "mxfp4",
+    format: Annotated[
+        Literal["mxfp4", "mxfp8", "fp8_block", "fp8_row", "nvfp4", "int4"],
+        typer.Option(help="The experts' format."),
+    ] = "mxfp4",
+    rule: RuleOption = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a model again with MX experts, as a compressed-tensors checkpoint."""
+    """Write a model again with quantized experts, as a compressed-tensors checkpoint."""
     import torch
 
-    from moeyard.checkpoints.contents import contents_of
     from moeyard.checkpoints.hub import open_checkpoint
+    from moeyard.checkpoints.rounding import rounding_named
     from moeyard.checkpoints.writer import write_quantized
     from moeyard.runtime.device import resolve_device
 
-    where, source = resolve_device(device), open_checkpoint(model)
+    rounding_named(format, rule, "--format")
+    where = resolve_device(device)
     if importlib.util.find_spec("transformers"):  # which alone knows all the tensors that a model needs
-        from moeyard.integrations.transformers.matching import match
+        from moeyard.integrations.transformers import building, matching
 
-        match(source, contents_of(source), torch.bfloat16)
+        source = open_checkpoint(model, lambda described: building.empty_model(described, torch.bfloat16))
+        matching.match(source, torch.bfloat16)
+    else:
+        source = open_checkpoint(model)
     with progress_bar("Quantizing layers") as report:
-        layers = write_quantized(source, out, format, where, report)
+        layers = write_quantized(source, out, format, where, report, rule=rule)
     size = sum(path.stat().st_size for path in out.expanduser().rglob("*") if path.is_file())
     if as_json:
         print_json({"out": str(out), "format": format, "bytes": size, "layers": list(map(asdict, layers))})

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from moeyard.checkpoints.families import family_named, language_config
+from moeyard.checkpoints.families import family_of, language_config
 from moeyard.checkpoints.hub import read_config
 from moeyard.checkpoints.quantization import quantization_of
 from moeyard.ep.config import EPConfig
@@ -61,7 +61,7 @@ def model_named(model: ModelName) -> Model:
 
 def _model_of(whole: dict[str, Any], owner: str) -> Model:
     config = language_config(whole)
-    family = family_named(config.get("model_type"), owner)
+    family = family_of(config, owner)
 
     def size(*names: str, least: int = 1, default: int | None = None) -> int:
         """Families name the same size differently."""

@@ -9,8 +9,14 @@ import torch
 from transformers.cache_utils import DynamicLayer
 
 from moeyard.attention.decode.api import mla_decode
-from moeyard.integrations.transformers.changes import is_from, why_changed, why_not_plain_linear
+from moeyard.integrations.transformers.changes import (
+    is_from,
+    why_changed,
+    why_not_as_built,
+    why_not_plain_linear,
+)
 from moeyard.integrations.transformers.latent_cache import PAGE, PagedLatentLayer
+from moeyard.integrations.transformers.modules import AbsorbedLinear
 
 KV_CACHES = (None, "fp8")
 _PLAIN_ATTENTIONS = ("eager", "sdpa", "flash_attention", "flex_attention", "kernels-community/")
@@ -37,7 +43,7 @@ class PagedAttention:
             else:
                 layer = self._paged_layer(cache, hidden.dtype)
                 if is_step:
-                    return self._decode(hidden, given["position_embeddings"], mask, layer), None
+                    return self._decode(given, layer), None
         return type(self.module).forward(self.module, *args, **kwargs)
 
     def _why_unserved(self, cache: Any, mask: Any, options: dict[str, Any]) -> str | None:
@@ -59,8 +65,9 @@ class PagedAttention:
 
     def _why_cannot_absorb(self, mask: torch.Tensor | None) -> str | None:
         """Asked at each step, since adapters and hooks come and go."""
-        module = self.module
-        if reason := why_not_plain_linear(module.kv_b_proj):
+        module, linear = self.module, self.module.kv_b_proj
+        is_packed = isinstance(linear, AbsorbedLinear)
+        if reason := why_not_as_built(linear, "moeyard") if is_packed else why_not_plain_linear(linear):
             return f"kv_b_proj {reason}, and decoding would read only its weight"
         if not is_from(type(module).forward, "transformers") or why_changed(
             module, "transformers", ("expand_kv",)
@@ -85,14 +92,8 @@ class PagedAttention:
         return cache.layers[index]
 
     @torch.no_grad()
-    def _decode(
-        self,
-        hidden: torch.Tensor,
-        position_embeddings: Any,
-        mask: torch.Tensor | None,
-        layer: PagedLatentLayer,
-    ) -> torch.Tensor:
-        module, batch = self.module, len(hidden)
+    def _decode(self, given: dict[str, Any], layer: PagedLatentLayer) -> torch.Tensor:
+        module, hidden, batch = self.module, given["hidden_states"], len(given["hidden_states"])
         if module.q_lora_rank is None:
             q = module.q_proj(hidden)
         else:
@@ -103,21 +104,34 @@ class PagedAttention:
         latent, rope = (
             module.kv_a_proj_with_mqa(hidden).unsqueeze(1).tensor_split([module.kv_lora_rank], dim=-1)
         )
-        q_rope, rope = self._rotated(q_rope, rope, position_embeddings)
+        q_rope, rope = self._rotated(q_rope, rope, given["position_embeddings"])
+        if (factor := self._query_factor(given)) is not None:
+            q_plain, q_rope = (part * factor.to(part.dtype) for part in (q_plain, q_rope))
         layer.append(module.kv_a_layernorm(latent), rope)
 
         # Keys and values are linear in the latent, so their matrices move to the query and the output.
-        by_head = module.kv_b_proj.weight.view(module.num_heads, -1, module.kv_lora_rank)
+        linear = module.kv_b_proj
+        weight = linear.rounded if isinstance(linear, AbsorbedLinear) else linear.weight
+        by_head = weight.view(module.num_heads, -1, module.kv_lora_rank)
         to_keys, to_values = by_head.tensor_split([module.qk_nope_head_dim], dim=1)
         q_latent = torch.einsum("bhd,hdl->bhl", q_plain.squeeze(2), to_keys)
         attended, _ = mla_decode(
             torch.cat((q_latent, q_rope.squeeze(2).to(q_latent.dtype)), dim=-1),
-            *_visible_pages(layer, mask),
+            *_visible_pages(layer, given.get("attention_mask")),
             softmax_scale=module.scaling,
             latent_dim=module.kv_lora_rank,
             expected_context=layer.get_seq_length(),
         )
         return module.o_proj(torch.einsum("bhl,hvl->bhv", attended, to_values).reshape(batch, 1, -1))
+
+    def _query_factor(self, given: dict[str, Any]) -> torch.Tensor | None:
+        """Mistral's queries grow with their position."""
+        factor_at = getattr(sys.modules[type(self.module).__module__], "get_llama_4_attn_scale", None)
+        if factor_at is None:
+            return None
+        rope = self.module.config.rope_parameters
+        settings = (rope.get(key) for key in ("llama_4_scaling_beta", "original_max_position_embeddings"))
+        return factor_at(given["position_ids"], *settings)
 
     def _rotated(self, q: torch.Tensor, k: torch.Tensor, position_embeddings: Any) -> Any:
         modeling = sys.modules[type(self.module).__module__]

@@ -20,14 +20,19 @@ def why_not_plain_linear(module: Any) -> str | None:
     """A LoRA, for one, replaces the module; pruning adds a hook; and torchao subclasses the weight."""
     if not isinstance(module, torch.nn.Linear):
         return f"is a {_name_of(module)}"
-    if reason := why_changed(module, "torch.nn.modules") or why_hooked(module):
+    if reason := why_not_as_built(module, "torch.nn.modules"):
+        return reason
+    kind = type(module.weight)
+    return None if kind in (torch.Tensor, torch.nn.Parameter) else f"has a {kind.__name__} for a weight"
+
+
+def why_not_as_built(module: Any, library: str) -> str | None:
+    """Why a linear layer's result may be more than the product with its weight."""
+    if reason := why_changed(module, library) or why_hooked(module):
         return reason
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return "is watched by a global hook"
-    if module.bias is not None:
-        return "has a bias"
-    kind = type(module.weight)
-    return None if kind in (torch.Tensor, torch.nn.Parameter) else f"has a {kind.__name__} for a weight"
+    return None if module.bias is None else "has a bias"
 
 
 def why_hooked(module: torch.nn.Module) -> str | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 import tempfile
 import time
 import warnings
@@ -105,7 +106,7 @@ def encode_prompt(tokenizer: Any, prompt: str, *, chat: bool, config: Any) -> to
         ids = tokenizer(prompt, verbose=False)["input_ids"]
     if not ids or not prompt:
         raise ValueError("the prompt is empty")
-    if len(ids) >= (most_tokens := config.max_position_embeddings):
+    if len(ids) >= (most_tokens := _most_tokens(config)):
         raise ValueError(f"the prompt has {len(ids)} tokens, and {CONFIG} allows {most_tokens} in all")
     if max(ids) >= config.vocab_size:
         raise ValueError(
@@ -127,12 +128,13 @@ def complete(
     """Greedy at temperature 0. `on_text` gets each piece as soon as it is whole."""
     streamer = _Streamer(tokenizer, on_text)
     ids = prompt_ids.to(model.device)
+    most_tokens = _most_tokens(model.config.get_text_config())
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     with torch.inference_mode():
         out = model.generate(
             ids,
             attention_mask=torch.ones_like(ids),
-            max_new_tokens=min(max_new_tokens, model.config.max_position_embeddings - ids.shape[1]),
+            max_new_tokens=min(max_new_tokens, most_tokens - ids.shape[1]),
             num_beams=1,
             streamer=streamer,
             synced_gpus=sharded,  # a rank that has finished keeps serving its experts
@@ -155,6 +157,10 @@ class _Streamer(transformers.TextStreamer):
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         self.on_text(text)
+
+
+def _most_tokens(config: Any) -> int:
+    return getattr(config, "max_position_embeddings", sys.maxsize)
 
 
 def _encoding_of(path: Path) -> str:

@@ -6,13 +6,14 @@ import torch
 import torch.distributed as dist
 
 from moeyard.checkpoints.experts import ExpertWeights
-from moeyard.checkpoints.families import Family
+from moeyard.checkpoints.joining import split_rows, stack
 from moeyard.ep.api import ExpertParallel
 from moeyard.formats.tensor import QuantizedTensor
-from moeyard.matmul.api import gemm
-from moeyard.matmul.weight import pack_weight
+from moeyard.integrations.transformers.interface import TENSOR_NAMES, Activation, Layout, packed_layer
+from moeyard.matmul.api import Activations, gemm, grouped_gemm
+from moeyard.matmul.weight import Weight, pack_weight
 from moeyard.moe.holder import WeightHolder
-from moeyard.moe.layer import MoE
+from moeyard.quant.api import quantize
 from moeyard.runtime.arithmetic import ceil_div
 
 
@@ -28,11 +29,6 @@ class Sharding:
         most = torch.tensor([tokens], device=self.ep.device)
         dist.all_reduce(most, dist.ReduceOp.MAX, self.group)
         self.rounds = max(ceil_div(int(most), self.ep.config.max_tokens), 1)
-
-
-def experts_modules(model: Any) -> dict[str, Any]:
-    """The routed experts of each layer, packed or not, by name."""
-    return {name: module for name, module in model.named_modules() if name.endswith(".experts")}
 
 
 class _Packed(torch.nn.Module):
@@ -60,32 +56,22 @@ class _Packed(torch.nn.Module):
 class PackedExperts(_Packed):
     """transformers' experts module, with its arguments' names, on an `MoE`."""
 
-    absorbed = (
-        *("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"),
-        *("act_fn", "_apply_gate", "alpha", "limit"),
-    )
+    absorbed = (*TENSOR_NAMES, "act_fn", "_apply_gate", "alpha", "limit", "swiglu_alpha", "swiglu_limit")
 
     def __init__(
         self,
         original: Any,
         weights: ExpertWeights,
-        family: Family,
+        activation: Activation,
         sharding: Sharding | None = None,
         *,
         is_first: bool = False,
+        **layer_options: Any,
     ) -> None:
         super().__init__()
-        assert isinstance(weights.gate_up, QuantizedTensor) and isinstance(weights.down, QuantizedTensor)
-        self.num_experts, self.sharding, self.is_first = original.num_experts, sharding, is_first
-        self.moe = MoE(
-            pack_weight(weights.gate_up),
-            pack_weight(weights.down),
-            ep=None if sharding is None else sharding.ep,
-            activation=family.activation,
-            limit=getattr(original, "limit", None),
-            gate_up_bias=weights.gate_up_bias,
-            down_bias=weights.down_bias,
-        )
+        self.num_experts, self.sharding, self.is_first = len(original.down_proj), sharding, is_first
+        self.layout = Layout.of(original)
+        self.moe = packed_layer(weights, activation, ep=sharding and sharding.ep, **layer_options)
 
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
@@ -104,19 +90,61 @@ class PackedExperts(_Packed):
 
 
 class PackedLinear(_Packed):
-    """A linear layer that its checkpoint stores in an MX format."""
+    """A linear layer that stays as its checkpoint stores it."""
 
     absorbed = ("weight",)
 
-    def __init__(self, original: torch.nn.Linear, weight: QuantizedTensor) -> None:
+    def __init__(
+        self, original: torch.nn.Linear, weight: Weight, activation_format: str | None = None
+    ) -> None:
         super().__init__()
-        self.in_features, self.out_features, self.bias = (
-            original.in_features,
-            original.out_features,
-            original.bias,
-        )
+        self.in_features, self.out_features = original.in_features, original.out_features
+        self.bias, self.activation_format = original.bias, activation_format
         self.matrix = WeightHolder(pack_weight(weight))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        y = gemm(x.reshape(-1, self.in_features), self.matrix.packed, bias=self.bias, out_dtype=x.dtype)
-        return y.view(*x.shape[:-1], self.out_features)
+        rows = x.reshape(-1, self.in_features)
+        options = {"bias": self.bias, "out_dtype": x.dtype, "expected_rows": self._expected_rows(len(rows))}
+        return gemm(self._operand(rows), self.matrix.packed, **options).view(*x.shape[:-1], self.out_features)
+
+    def _operand(self, rows: torch.Tensor) -> Activations:
+        return rows if self.activation_format is None else quantize(rows, self.activation_format)
+
+    def _expected_rows(self, rows: int) -> int | None:
+        return None
+
+
+class GroupedLinear(PackedLinear):
+    """DeepSeek-V4's first output projection, in which each group of heads has rows of its own."""
+
+    def __init__(self, original: Any, weight: Weight, activation_format: str | None = None) -> None:
+        super().__init__(original, stack(split_rows(weight, original.n_groups)), activation_format)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        groups = x.shape[-2]
+        rows = x.reshape(-1, groups, self.in_features).transpose(0, 1).contiguous()
+        counts = torch.full((groups,), rows.shape[1], dtype=torch.int32, device=x.device)
+        y = grouped_gemm(self._operand(rows), self.matrix.packed, counts=counts, out_dtype=x.dtype)
+        return y.transpose(0, 1).reshape(*x.shape[:-1], self.out_features // groups)
+
+
+class ExpandingLinear(PackedLinear):
+    """`kv_b_proj`, to which transformers gives the whole cache. A few kernels serve all its lengths."""
+
+    def _expected_rows(self, rows: int) -> int:
+        return 1 << max(rows - 1, 0).bit_length()
+
+
+class AbsorbedLinear(ExpandingLinear):
+    """A `kv_b_proj` that decoding takes apart. For that it has a copy, rounded to the model's dtype."""
+
+    rounded: torch.Tensor
+
+    def __init__(self, original: torch.nn.Linear, weight: QuantizedTensor) -> None:
+        super().__init__(original, weight)
+        self.register_buffer("rounded", weight.dequantize(original.weight.dtype), persistent=False)
+        self.register_load_state_dict_post_hook(AbsorbedLinear._round_again)
+
+    def _round_again(self, incompatible_keys: object) -> None:
+        with torch.inference_mode():  # or a model that was loaded in that mode could not be written
+            self.rounded.copy_(self.matrix.packed.unpack().dequantize())

@@ -3,36 +3,56 @@
 from typing import Any, TypeVar
 
 import torch
-from transformers.activations import SiLUActivation
 
 from moeyard.checkpoints.experts import ExpertWeights
-from moeyard.checkpoints.families import Family, family_named
-from moeyard.checkpoints.joining import deinterleaved
-from moeyard.checkpoints.rounding import MX_FORMATS as WEIGHT_FORMATS
-from moeyard.checkpoints.rounding import Rounding
-from moeyard.formats.numbers import MX_BLOCK
+from moeyard.checkpoints.families import Family
+from moeyard.checkpoints.rounding import Rounding, rounding_named, size_step
+from moeyard.formats.numbers import Format, check_pair, format_named
 from moeyard.integrations.transformers.attention import KV_CACHES, PagedAttention
-from moeyard.integrations.transformers.changes import is_from, why_changed, why_hooked
-from moeyard.integrations.transformers.modules import PackedExperts, experts_modules
+from moeyard.integrations.transformers.building import family_of_model
+from moeyard.integrations.transformers.interface import (
+    Layout,
+    activations_of,
+    check_unchanged,
+    experts_modules,
+    sizes_of,
+    tensors_of,
+)
+from moeyard.integrations.transformers.modules import AbsorbedLinear, PackedExperts
 from moeyard.integrations.transformers.saving import teach_to_save
-from moeyard.moe.spec import activation_named
 from moeyard.runtime.checks import HALF_DTYPES, check_choice
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
-def patch(model: Model, *, experts: str | None = "mxfp4", kv_cache: str | None = None) -> Model:
-    """Rounds the routed experts to an MX format, and sends MLA decode steps to `mla_decode`, in place.
+def patch(
+    model: Model,
+    *,
+    experts: str | None = "mxfp4",
+    kv_cache: str | None = None,
+    rule: str | None = None,
+    activation_format: str | None = None,
+) -> Model:
+    """Packs the routed experts in the format `experts`, and sends MLA decode steps to `mla_decode`, in place.
 
+    "bf16" or "fp16" serves a model of that dtype as it is. `rule` is that of `quantize`, for an MX format.
+    `activation_format` is that of `MoE`.
     `experts=None` leaves the experts alone. `kv_cache="fp8"` keeps an MLA model's cache in E4M3.
     A model that cannot be served raises ValueError or TypeError, and is left as it was.
     """
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
         raise TypeError(f"model is a {type(model).__name__}; expected a transformers model")
-    family = family_named(getattr(model.config, "model_type", None), "the model")
-    check_options(family, experts, kv_cache)
+    rounding = check_options(experts, rule, kv_cache, activation_format)
+    if any(isinstance(module, PackedExperts) for module in model.modules()) and experts is not None:
+        raise ValueError("the model's experts are packed already")
+    family = family_of_model(model)
+    check_cache(family, kv_cache)
+    if experts is None and activation_format is not None:
+        raise ValueError(
+            f"activation_format is {activation_format!r}, but with experts=None nothing is packed"
+        )
     if experts is None and not family.has_mla:
-        raise ValueError("experts is None and the model has no MLA, so there is nothing to patch")
+        raise ValueError("experts is None and the model has no dense MLA, so there is nothing to patch")
     for name, parameter in model.named_parameters():
         if parameter.is_meta or hasattr(parameter, "device_mesh"):
             raise ValueError(
@@ -41,15 +61,8 @@ def patch(model: Model, *, experts: str | None = "mxfp4", kv_cache: str | None =
     if model.dtype not in HALF_DTYPES:
         raise TypeError(f"the model has dtype {model.dtype}; load it with dtype=torch.bfloat16")
     attentions = mla_modules(model, family)
-    originals = {} if experts is None else experts_modules(model)
-    for name, module in originals.items():
-        check_can_pack(name, module, model.config, family)
     # Everything that can fail happens before the first change.
-    packed = {
-        name: PackedExperts(module, _quantized(module, family, experts), family).train(module.training)
-        for name, module in originals.items()
-        if experts is not None
-    }
+    packed = {} if rounding is None else _packed_experts(model, rounding, activation_format)
     for name, module in packed.items():
         model.set_submodule(name, module)
     for module in attentions:
@@ -58,56 +71,48 @@ def patch(model: Model, *, experts: str | None = "mxfp4", kv_cache: str | None =
     return model
 
 
-def check_options(family: Family, experts: str | None, kv_cache: str | None) -> None:
-    check_choice("experts", experts, (None, *WEIGHT_FORMATS))
+def check_options(
+    experts: str | None, rule: str | None, kv_cache: str | None, activation_format: str | None
+) -> Rounding | None:
+    rounding = rounding_named(experts, rule)
     check_choice("kv_cache", kv_cache, KV_CACHES)
+    if activation_format is not None:
+        format_named(activation_format, "activation_format", "activations")
+    if rounding is not None:
+        check_activations(activation_format, rounding.record)
+    return rounding
+
+
+def check_activations(activation_format: str | None, weights: Format) -> None:
+    if activation_format is not None:
+        check_pair(activation_format, weights, "activation_format")
+
+
+def check_cache(family: Family, kv_cache: str | None) -> None:
     if kv_cache is not None and not family.has_mla:
-        raise ValueError(f"kv_cache is {kv_cache!r}, but only a model with MLA has a latent cache")
-
-
-def check_can_pack(name: str, module: Any, config: Any, family: Family) -> None:
-    """Raises unless `MoE` computes what transformers' experts module does."""
-    if isinstance(module, PackedExperts):
-        raise ValueError("the model's experts are packed already")
-    if reason := _why_experts_changed(module):
-        raise ValueError(f"{name} {reason}, which packing would lose; merge or remove that first")
-    down = getattr(module, "down_proj", None)
-    if not isinstance(down, torch.Tensor) or down.dtype not in HALF_DTYPES:
-        raise ValueError(f"{name} has no 16-bit weights; load() reads quantized checkpoints")
-    if down.shape[1] % MX_BLOCK or down.shape[2] % MX_BLOCK:
-        raise ValueError(f"{name} is {down.shape[1]} x {down.shape[2]}; expected multiples of {MX_BLOCK}")
-    if family.activation == "swiglu":
-        if config.hidden_act not in ("silu", "swish"):
-            raise ValueError(f"the model has hidden_act {config.hidden_act!r}; expected 'silu'")
-        act_fn = module.act_fn
-        is_silu = act_fn is torch.nn.functional.silu or (
-            type(act_fn) in (torch.nn.SiLU, SiLUActivation)
-            and "forward" not in vars(act_fn)
-            and not why_hooked(act_fn)
+        raise ValueError(
+            f"kv_cache is {kv_cache!r}, but only a model with MLA that we decode has a cache of ours; "
+            "this one's attention stays with transformers"
         )
-        if not is_silu:
-            raise ValueError(
-                f"{name}.act_fn has been changed to {act_fn!r}, or hooked; expected a plain SiLU"
-            )
-    alpha = activation_named(family.activation).alpha
-    if getattr(module, "alpha", alpha) != alpha:
-        raise ValueError(f"{name} has a SwiGLU alpha of {module.alpha}; expected {alpha}")
 
 
-def _why_experts_changed(module: Any) -> str | None:
-    # device_map wraps `forward` only to move its inputs to where the weights are.
-    is_placed = type(getattr(module, "_hf_hook", None)).__name__ == "AlignDevicesHook"
-    if is_placed and is_from(type(module).forward, "transformers"):
-        return why_changed(module, "transformers", ("_apply_gate",)) or why_hooked(module)
-    return why_changed(module, "transformers", ("forward", "_apply_gate")) or why_hooked(module)
+def check_sizes(name: str, module: Any, record: Format) -> None:
+    _, hidden, inner = sizes_of(module)
+    if hidden % (step := size_step(record)) or inner % step:
+        raise ValueError(f"{name} is {hidden} x {inner}; expected multiples of {step}")
 
 
 def mla_modules(model: Any, family: Family) -> list[Any]:
     if not family.has_mla:
         return []
-    modules = {name: module for name, module in model.named_modules() if name.endswith(".self_attn")}
+    # A vision tower's attention has the same name.
+    modules = {
+        name: module
+        for name, module in model.named_modules()
+        if name.endswith(".self_attn") and hasattr(module, "kv_b_proj")
+    }
     for name, module in modules.items():
-        if (kind := type(module.kv_b_proj)) is not torch.nn.Linear:
+        if (kind := type(module.kv_b_proj)) not in (torch.nn.Linear, AbsorbedLinear):
             raise ValueError(
                 f"{name}.kv_b_proj is a {kind.__module__}.{kind.__name__}; expected a torch.nn.Linear. "
                 "Merge an adapter first, or add it after patching"
@@ -117,13 +122,18 @@ def mla_modules(model: Any, family: Family) -> list[Any]:
     return list(modules.values())
 
 
-def _quantized(module: Any, family: Family, format: str) -> ExpertWeights:
-    gate_up, down = module.gate_up_proj.detach(), module.down_proj.detach()
-    gate_up_bias = getattr(module, "gate_up_proj_bias", None)
-    if family.transposed:
-        gate_up, down = gate_up.mT, down.mT
-    if family.interleaved:
-        gate_up = deinterleaved(gate_up, axis=1)
-        gate_up_bias = None if gate_up_bias is None else deinterleaved(gate_up_bias, axis=1)
-    biases = gate_up_bias, getattr(module, "down_proj_bias", None)
-    return ExpertWeights(Rounding(format).gate_up([gate_up]), Rounding(format).matrix(down), *biases)
+def _packed_experts(
+    model: Any, rounding: Rounding, activation_format: str | None
+) -> dict[str, PackedExperts]:
+    originals, packed = experts_modules(model), {}
+    for name, module in originals.items():
+        check_unchanged(name, module)
+        check_sizes(name, module, rounding.record)
+    for name, activation in activations_of(originals).items():
+        module = originals[name]
+        plain = Layout.of(module).weights(tensors_of(module))
+        rounded = rounding.gate_up([plain.gate_up]), rounding.matrix(plain.down)
+        weights = ExpertWeights(*rounded, plain.gate_up_bias, plain.down_bias)
+        packed[name] = PackedExperts(module, weights, activation, activation_format=activation_format)
+        packed[name].train(module.training)
+    return packed

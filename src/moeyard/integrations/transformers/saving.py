@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from moeyard.checkpoints.compressed import (
-    ALL_EXPERTS,
+    ExpertRecords,
     expert_tensors,
     matrix_tensors,
     quantization_config,
@@ -19,9 +18,15 @@ from moeyard.checkpoints.compressed import (
 from moeyard.checkpoints.config import VERSION, VERSION_KEY
 from moeyard.checkpoints.contents import layer_number
 from moeyard.checkpoints.experts import ExpertWeights
-from moeyard.checkpoints.families import FAMILIES, Family
-from moeyard.formats.tensor import QuantizedTensor
-from moeyard.integrations.transformers.modules import PackedExperts, PackedLinear, experts_modules
+from moeyard.checkpoints.families import Family
+from moeyard.checkpoints.joining import join_rows, joined_record, split_rows, unstack
+from moeyard.formats.numbers import Format
+from moeyard.formats.tensor import record_of
+from moeyard.integrations.transformers.building import family_of_model
+from moeyard.integrations.transformers.interface import experts_modules
+from moeyard.integrations.transformers.modules import PackedExperts, PackedLinear
+from moeyard.matmul.weight import Weight
+from moeyard.moe.holder import WeightHolder
 
 StateDict = dict[str, torch.Tensor]
 
@@ -50,16 +55,26 @@ class SavesPacked:
             raise ValueError(
                 "this rank holds only its share of the experts; moeyard quantize writes them all"
             )
-        family = FAMILIES[self.config.model_type]
-        warn_if_transformers_misreads(family)
+        family = family_of_model(self)
+        experts = {
+            layer_number(name) or 0: _expert_records(module) for name, module in experts_modules(self).items()
+        }
+        linears = {
+            name: _linear_record(each) for name, each in modules.items() if isinstance(each, PackedLinear)
+        }
+        if any(experts.values()):
+            warn_if_transformers_misreads(family)
         respell = functools.partial(_respell, family)
         if state_dict is not None:
             state_dict = dict(state_dict)
             for name, module in modules.items():
                 respell(module, state_dict, f"{name}.", {})
         with contextlib.ExitStack() as restore:
-            if modules:
-                settings = {"quantization_config": quantization_config(_targets(self)), VERSION_KEY: VERSION}
+            if linears or any(experts.values()):
+                settings = {
+                    "quantization_config": quantization_config(experts, linears),
+                    VERSION_KEY: VERSION,
+                }
                 restore.enter_context(_config_with(self.config, settings))
             # Hooks take each module's unpacked copy off the GPU before the next one is made.
             for module in modules.values():
@@ -87,20 +102,23 @@ def _blank_model(own: type) -> object:
 
 
 def _respell(family: Family, module: Any, state: StateDict, prefix: str, metadata: object) -> None:
-    def take(holder: str) -> QuantizedTensor:
-        data, scales = (state.pop(f"{prefix}{holder}.{part}").cpu() for part in ("data", "scales"))
-        return QuantizedTensor(data, scales, _format_of(module))
+    def take(path: str) -> Weight:
+        holder: WeightHolder = module.get_submodule(path)
+        keys = [key for key in state if key.startswith(f"{prefix}{path}.")]
+        return holder.stored_in({key: state.pop(key).cpu() for key in keys}, f"{prefix}{path}.")
 
     if isinstance(module, PackedLinear):
         if f"{prefix}matrix.data" in state:
-            state.update(matrix_tensors(prefix[:-1], take("matrix")))
+            weight = take("matrix")
+            whole = join_rows(unstack(weight)) if len(weight.shape) == 3 else weight
+            state.update(matrix_tensors(prefix[:-1], whole))
     elif f"{prefix}moe.down.data" in state:
-        stacks = take("moe.gate_up"), take("moe.down")
         biases = [state.pop(f"{prefix}moe.{name}_bias", None) for name in ("gate_up", "down")]
-        for expert in range(module.num_experts):
-            gate_up, down = (QuantizedTensor(w.data[expert], w.scales[expert], w.format) for w in stacks)
-            one = ExpertWeights(gate_up, down, *(None if bias is None else bias[expert] for bias in biases))
-            state.update(expert_tensors(f"{prefix}{expert}.", family.expert_stems, one))
+        weights = ExpertWeights(take("moe.gate_up"), take("moe.down"), *biases)
+        if isinstance(weights.down, torch.Tensor) and module.layout.has_biases == (biases[0] is not None):
+            state.update({prefix + name: tensor for name, tensor in module.layout.tensors(weights).items()})
+        else:
+            state.update(expert_tensors(prefix, family.expert_stems, weights))
 
 
 def _packed_modules(model: Any) -> dict[str, Any]:
@@ -109,27 +127,20 @@ def _packed_modules(model: Any) -> dict[str, Any]:
     }
 
 
-def _format_of(module: PackedExperts | PackedLinear) -> str:
-    return (module.matrix if isinstance(module, PackedLinear) else module.moe.down).packed.format
+def _expert_records(module: Any) -> ExpertRecords | None:
+    """The formats in which its matrices are written, or None for floats."""
+    if not isinstance(module, PackedExperts) or module.moe.down.packed.record.scale is None:
+        return None
+    gate_up, down = module.moe.gate_up.packed, module.moe.down.packed
+    if gate_up.record.has_fp32_block_scales:  # parting gate from up may cut blocks, or give them back
+        return record_of(split_rows(gate_up.unpack(), 2)[0]), down.record
+    return gate_up.record, down.record
 
 
-def _targets(model: Any) -> dict[str, list[str]]:
-    """Patterns avoid the name of the MoE block, which transformers may change as it saves."""
-    targets: dict[str, list[str]] = {}
-    kinds = {
-        _format_of(each) if isinstance(each, PackedExperts) else None
-        for each in experts_modules(model).values()
-    }
-    for name, module in _packed_modules(model).items():
-        if isinstance(module, PackedLinear):
-            target = name
-        elif len(kinds) == 1:
-            target = ALL_EXPERTS
-        else:
-            target = ALL_EXPERTS.replace(".*", ".*" + re.escape(f"layers.{layer_number(name)}.") + r"\w+", 1)
-        if target not in (listed := targets.setdefault(_format_of(module), [])):
-            listed.append(target)
-    return targets
+def _linear_record(module: PackedLinear) -> Format:
+    packed = module.matrix.packed
+    groups, rows = (1, *packed.shape)[-3:-1]
+    return joined_record([packed.record] * groups, [rows] * groups) or packed.record
 
 
 @contextlib.contextmanager
