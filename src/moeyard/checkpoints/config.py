@@ -19,11 +19,12 @@ _LIMITS = {"num_hidden_layers": 10_000, "num_labels": 100_000}
 
 
 class Description:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, config: dict[str, Any] | None = None) -> None:
+        """`config` stands in for the folder's own."""
         self.folder, path = folder, folder / CONFIG
         if (folder / ADAPTER_CONFIG).is_file() and not path.exists():
             raise CheckpointError(folder, "it holds only a PEFT adapter; merge that into its model first")
-        self.config = read_json(path)
+        self.config = read_json(path) if config is None else config
         if (version := self.config.get(VERSION_KEY, VERSION)) != VERSION:
             raise CheckpointError(path, f"it has {VERSION_KEY} {version!r}; expected {VERSION}")
         self.language = language_config(self.config)

@@ -31,13 +31,15 @@ _NAMINGS = (
     ("w1", "w3", "w2"),
     ("gate_up_proj", "down_proj"),
     ("input_linear", "output_linear"),
+    ("fc1", "fc2"),
     _STATE_DICT_NAMING,
 )
 _BIAS_SUFFIXES = (".bias", "_bias")
 # Any tensor of the routed experts. One that is no matrix of theirs has no stem.
+# The bias that some families store among them is the router's.
 EXPERT_TENSOR = re.compile(
     r"(?P<block>(?P<stack>(?:.*\.)?(?:layers|mtp))\.(?P<layer>\d+)(?:\.\w+)*?)\."
-    r"(?:(?P<experts>experts\.)(?:(?P<expert>\d+)\.)?|(?<=block_sparse_moe\.)(?=(?:in|out)put_linear\.))"
+    r"(?:(?P<experts>experts\.(?!e_score_))(?:(?P<expert>\d+)\.)?|(?<=block_sparse_moe\.)(?=(?:in|out)put_linear\.))"
     rf"(?:(?P<stem>{'|'.join(re.escape(stem) for naming in _NAMINGS for stem in naming)})(?:[._]|$))?"
 )
 

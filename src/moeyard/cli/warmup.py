@@ -27,7 +27,9 @@ def warmup(
     model: Annotated[str, typer.Argument(help="A folder, a config.json, a Hugging Face id or deepseek-v3.")],
     tokens: TokensOption = "1-256",
     dtype: Annotated[Literal["bf16", "fp16"], typer.Option(help="Of the activations.")] = "bf16",
-    weight_format: Annotated[str, typer.Option(help="Of the experts.")] = "mxfp4",
+    weight_format: Annotated[
+        str, typer.Option(help="Of the experts, if they are not served as stored.")
+    ] = "mxfp4",
     activation_format: Annotated[str | None, typer.Option(help="As in MoE().")] = None,
     world: Annotated[int, typer.Option(help="Ranks that share the experts.")] = 1,
     layout: Annotated[

@@ -1,14 +1,20 @@
 """The sizes of a model that decide its kernels, read from its config."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from moeyard.checkpoints.families import family_of, language_config
+import torch
+
+from moeyard.checkpoints.config import Description
+from moeyard.checkpoints.encodings import ENCODINGS
+from moeyard.checkpoints.families import EXPERT_COUNT_KEYS, Family, family_of, language_config
 from moeyard.checkpoints.hub import read_config
 from moeyard.checkpoints.quantization import quantization_of
 from moeyard.ep.config import EPConfig
+from moeyard.formats.elements import BF16, FP16, INT4
 from moeyard.runtime.checks import check_int
 
 BUILT_IN = "deepseek-v3"
@@ -25,7 +31,6 @@ DEEPSEEK_V3 = {
     "kv_lora_rank": 512,
     "qk_rope_head_dim": 64,
 }
-_SIGMOID_ROUTERS = ("deepseek_v3", "glm4_moe_lite")
 
 ModelName = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -45,7 +50,11 @@ class Model:
     heads: int  # 0 without MLA
     latent: int
     rope: int
-    stored_formats: tuple[str, ...] = ()  # of its checkpoint's quantized weights
+    limit: float | None = None  # of the activation
+    has_biases: bool = False
+    routes_by_table: bool = False  # in some of its layers
+    output_groups: int = 1  # of DeepSeek-V4's first output projection
+    stored_formats: tuple[str, ...] = ()  # the keys of the records that its config names
 
     def ep_config(self, **options: Any) -> EPConfig:
         return EPConfig(hidden=self.hidden, num_experts=self.experts, top_k=self.top_k, **options)
@@ -74,21 +83,58 @@ def _model_of(whole: dict[str, Any], owner: str) -> Model:
         return default
 
     settings = whole.get("quantization_config") or config.get("quantization_config")
-    inner = size("moe_intermediate_size", "intermediate_size")
+    layer = _listed_layer(config, family, size) if family.is_listed else _built_layer(whole, owner)
     groups = 1 if config.get("topk_method") == "greedy" else size("n_group", default=1)
     return Model(
-        hidden=size("hidden_size"),
-        inner=inner,
-        shared_inner=inner * size("n_shared_experts", least=0, default=0),
-        experts=size("n_routed_experts", "num_local_experts", "num_experts"),
-        top_k=size("num_experts_per_tok"),
-        activation=family.activation,
-        scoring="sigmoid" if config["model_type"] in _SIGMOID_ROUTERS else "softmax",
+        **layer,
+        shared_inner=layer["inner"] * size("n_shared_experts", least=0, default=0),
+        scoring=family.scoring,
         groups=groups,
         top_groups=size("topk_group", default=groups) if groups > 1 else 1,
         normalize=bool(config.get("norm_topk_prob", True)),
         heads=size("num_attention_heads") if family.has_mla else 0,
         latent=size("kv_lora_rank") if family.has_mla else 0,
         rope=size("qk_rope_head_dim", least=0) if family.has_mla else 0,
-        stored_formats=tuple(sorted(quantization_of(settings).formats)),
+        routes_by_table=config["model_type"] == "deepseek_v4",
+        output_groups=size("o_groups", default=1),
+        stored_formats=_stored_formats(settings, config.get("dtype") or config.get("torch_dtype")),
     )
+
+
+def _listed_layer(config: dict[str, Any], family: Family, size: Callable[..., int]) -> dict[str, Any]:
+    return {
+        "hidden": size("hidden_size"),
+        "inner": size("moe_intermediate_size", "intermediate_size"),
+        "experts": size(*EXPERT_COUNT_KEYS),
+        "top_k": size("num_experts_per_tok"),
+        "activation": family.activation,
+        "limit": config.get("swiglu_limit"),
+        "has_biases": family.activation == "gpt_oss",
+    }
+
+
+def _built_layer(whole: dict[str, Any], owner: str) -> dict[str, Any]:
+    """Only transformers knows which of such a config's sizes are the experts', and what they compute."""
+    try:
+        from moeyard.integrations.transformers import building, interface
+    except ModuleNotFoundError as error:
+        raise ValueError(f"{owner} is of a family that only transformers knows, and {error}") from None
+
+    model = building.empty_model(Description(Path(owner), whole), torch.bfloat16)
+    name, module = next(iter(interface.experts_modules(model).items()))
+    interface.check_unchanged(name, module)
+    experts, hidden, inner = interface.sizes_of(module)
+    activation, limit = interface.activations_of({name: module})[name]
+    sizes = {"hidden": hidden, "inner": inner, "experts": experts, "top_k": building.top_k_of(model)}
+    return sizes | {"activation": activation, "limit": limit, "has_biases": module.has_bias}
+
+
+def _stored_formats(settings: Any, dtype: object) -> tuple[str, ...]:
+    """The scales of INT4 have the dtype of the model that was quantized."""
+    named = quantization_of(settings)
+    records = [each.record for each in ENCODINGS if each.record and each.name in named.formats]
+    scale = FP16 if dtype == "float16" else BF16
+    int4 = [record for record in records if record.element is INT4 and record.scale is scale]
+    kept = [record for record in records if record.element is not INT4]
+    kept += [next(each for each in int4 if group % each.column_step == 0) for group in named.int4_groups]
+    return tuple(sorted({record.key for record in kept}))

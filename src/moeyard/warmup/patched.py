@@ -3,60 +3,66 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from moeyard import gemm, mla_append, mla_decode
-from moeyard.checkpoints.contents import contents_of
+from moeyard import gemm, grouped_gemm, mla_append, mla_decode, quantize
+from moeyard.checkpoints.contents import Contents, contents_of
 from moeyard.checkpoints.files import Checkpoint
+from moeyard.checkpoints.joining import joined_record
 from moeyard.checkpoints.json_files import CheckpointError
-from moeyard.checkpoints.rounding import MX_FORMATS as WEIGHT_FORMATS
+from moeyard.checkpoints.rounding import MX_FORMATS, size_step
+from moeyard.formats.numbers import ALL_FORMATS, Format, partners_of
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.plan import Plan
 from moeyard.warmup.kernels import Call
-from moeyard.warmup.model import ModelName
+from moeyard.warmup.model import Model, ModelName
 from moeyard.warmup.stand_ins import empty, packed
 from moeyard.warmup.workload import Workload
 
 _PAGE = 64
 _PAGE_UNDER_A_MASK = 1
+_MOST_CACHED_ROWS = 1 << 22  # more would expand to a hundred gigabytes of keys and values
 
 
 class Linear(NamedTuple):
     """A linear layer that stays quantized."""
 
-    format: str
-    shape: tuple[int, ...]
-    has_bias: bool
+    format: str  # a record's key
+    shape: tuple[int, ...]  # with three axes if each group of heads has its own matrix
+    has_bias: bool = False
+    expands_cache: bool = False  # kv_b_proj, which gets a row for each token of the context
+    rounds_inputs: bool = True  # if there is an activation_format
 
 
 @dataclass(frozen=True)
 class PatchedModel:
-    served: Workload  # of which the token counts, the dtype, the cache's format and the ranks apply
-    expert_formats: tuple[str, ...]
+    served: Workload  # of which the token counts, the dtype, the formats and the ranks apply
+    expert_formats: tuple[tuple[str, str], ...]  # of gate_up and of down
     linears: tuple[Linear, ...]
 
     @classmethod
     def of(cls, name: ModelName, served: Workload) -> "PatchedModel":
-        """A folder's headers, if it has weights, tell what `load` keeps quantized."""
-        formats, linears = [served.weight_format, *served.model.stored_formats], []
+        """A folder's headers, if it has weights, tell what `load` keeps quantized. Else its config does."""
+        model, linears = served.model, []
+        stored = [_expert_records(ALL_FORMATS[key], model) for key in model.stored_formats]
         if isinstance(name, str | os.PathLike) and (folder := Path(name).expanduser()).is_dir():
             with contextlib.suppress(CheckpointError):  # `load` reports that, and no kernel depends on it
                 contents = contents_of(Checkpoint(folder))
-                formats += [layer.stored_format() for layer in contents.layers.values()]
-                linears = [
-                    Linear(
-                        stored.format, stored.shape, f"{path.removesuffix('weight')}bias" in contents.others
-                    )
-                    for path, stored in contents.others.items()
-                    if stored.format in WEIGHT_FORMATS and not path.endswith("kv_b_proj.weight")
-                ]
-        packable = (format for format in dict.fromkeys(formats) if format in WEIGHT_FORMATS)
-        return cls(served, tuple(packable), tuple(dict.fromkeys(linears)))
+                linears = list(_linears_in(contents, model))
+                stored = [pair for layer in contents.layers.values() if (pair := layer.stored_records())]
+        pairs = (
+            (gate_up.key, down.key)
+            for gate_up, down in (_expert_records(ALL_FORMATS[served.weight_format], model), *stored)
+            if math.gcd(model.hidden, model.inner) % size_step(down) == 0
+        )
+        return cls(served, tuple(dict.fromkeys(pairs)), tuple(dict.fromkeys(linears)))
 
     @property
     def steps(self) -> tuple[int, ...]:
@@ -66,16 +72,26 @@ class PatchedModel:
         served = self.served
         # Its own modules route, and hold the shared expert. Some families round the routing weights.
         model = dataclasses.replace(served.model, shared_inner=0)
-        layer = functools.partial(
-            dataclasses.replace, served, model=model, index_dtype=torch.int64, activation_format=None
-        )
+        layer = functools.partial(dataclasses.replace, served, model=model, index_dtype=torch.int64)
         calls: list[Call] = [
-            functools.partial(layer(weight_format=format).add_layer, tokens=tokens, weights_dtype=dtype)
-            for format in self.expert_formats
+            functools.partial(
+                layer(activation_format=rounded, weight_format=ALL_FORMATS[formats[1]].name).add_layer,
+                tokens=tokens,
+                weights_dtype=dtype,
+                formats=formats,
+            )
+            for formats in self.expert_formats
+            for rounded in self._activation_formats(formats[1])
             for dtype in (torch.float32, served.dtype)
         ]
         if tokens:
-            calls += [functools.partial(self._linear, tokens, linear) for linear in self.linears]
+            calls += [
+                functools.partial(self._linear, rows, linear, rounded)
+                for linear in self.linears
+                for rows in self._rows(tokens, linear)
+                for rounded in self._activation_formats(linear.format)
+                if linear.rounds_inputs or rounded is None
+            ]
         if tokens and model.heads:
             calls.append(functools.partial(self._append, tokens))
             for page_size in (_PAGE, _PAGE_UNDER_A_MASK):
@@ -84,11 +100,31 @@ class PatchedModel:
                 ]
         return calls
 
-    def _linear(self, tokens: int, linear: Linear, plan: Plan) -> None:
-        (n, k), dtype = linear.shape, self.served.dtype
-        weight = packed(linear.format, linear.shape, plan.info.arch)
-        bias = empty(n, dtype=dtype) if linear.has_bias else None
-        plan.add(gemm, empty(tokens, k, dtype=dtype), weight, bias=bias, out_dtype=dtype)
+    def _activation_formats(self, weights: str) -> list[str | None]:
+        """A model may or may not have been given the workload's."""
+        named = self.served.activation_format
+        return [None, named] if named in partners_of(ALL_FORMATS[weights]) else [None]
+
+    def _rows(self, tokens: int, linear: Linear) -> list[int]:
+        """The cache's rows choose their kernel as the next power of two does. The largest step has them all."""
+        if not linear.expands_cache:
+            return [tokens]
+        if tokens < max(self.served.tokens):
+            return []
+        # Where decoding is ours, only a prefill expands the cache, though an earlier turn may be in it.
+        most = min(tokens * self.served.max_context, _MOST_CACHED_ROWS)
+        return [1 << power for power in range((most - 1).bit_length() + 1)]
+
+    def _linear(self, rows: int, linear: Linear, activation_format: str | None, plan: Plan) -> None:
+        (*groups, n, k), dtype = linear.shape, self.served.dtype
+        weight, x = packed(linear.format, linear.shape, plan.info.arch), empty(*groups, rows, k, dtype=dtype)
+        a = x if activation_format is None else plan.add(quantize, x, activation_format)
+        if groups:
+            plan.add(grouped_gemm, a, weight, counts=empty(*groups, dtype=torch.int32), out_dtype=dtype)
+        else:
+            bias = empty(n, dtype=dtype) if linear.has_bias else None
+            expected = rows if linear.expands_cache else None
+            plan.add(gemm, a, weight, bias=bias, out_dtype=dtype, expected_rows=expected)
 
     def _append(self, tokens: int, plan: Plan) -> None:
         model, dtype = self.served.model, self.served.dtype
@@ -112,3 +148,27 @@ class PatchedModel:
         served = self.served
         dtype = torch.float8_e4m3fn if served.kv_cache == "fp8" else served.dtype
         return empty(count, page_size, served.model.latent + served.model.rope, dtype=dtype)
+
+
+def _expert_records(stored: Format, model: Model) -> tuple[Format, Format]:
+    return joined_record([stored] * 2, [model.inner] * 2) or stored, stored
+
+
+def _linears_in(contents: Contents, model: Model) -> Iterator[Linear]:
+    for name, stored in contents.others.items():
+        record, stem = stored.record, name.removesuffix(".weight")
+        if record is None or stored.shape[-1] % size_step(record):
+            continue
+        if stem.endswith(".kv_b_proj"):
+            if not (model.heads and record.name in MX_FORMATS):
+                yield Linear(record.key, stored.shape, expands_cache=True, rounds_inputs=not model.heads)
+        elif stem.endswith((".wo_a", ".o_a_proj")):
+            shape = (model.output_groups, stored.shape[0] // model.output_groups, stored.shape[1])
+            # The values decide whether blocks that a group's edge cuts are still blocks.
+            is_whole = shape[1] % ALL_FORMATS["fp8_block"].block_rows == 0 and record.block_rows > 1
+            may_change = record.has_fp32_block_scales and not is_whole
+            yield from (
+                Linear(key, shape) for key in (("fp8_block", "fp8_group") if may_change else [record.key])
+            )
+        else:
+            yield Linear(record.key, stored.shape, f"{stem}.bias" in contents.others)

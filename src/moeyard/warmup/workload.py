@@ -8,7 +8,7 @@ import torch
 from moeyard import merge_states, mla_append, mla_decode, route
 from moeyard.attention.cache.layouts import DTYPES, SCALED_ROW_BYTES
 from moeyard.ep.config import EPConfig, Problem
-from moeyard.formats.numbers import format_named
+from moeyard.formats.numbers import ALL_FORMATS, HALF_FORMATS, check_pair, format_named
 from moeyard.moe.experts import Experts, moe
 from moeyard.moe.parallel import plan_round
 from moeyard.moe.spec import activation_named
@@ -49,9 +49,11 @@ class Workload:
             check_int("tokens", count, least=1, most=MOST_TOKENS)
         check_choice("dtype", self.dtype, HALF_DTYPES)
         check_choice("index_dtype", self.index_dtype, INDEX_DTYPES)
-        format_named(self.weight_format, "weight_format", "weights")
+        if self.weight_format not in HALF_FORMATS.values():
+            format_named(self.weight_format, "weight_format", "weights")
         if self.activation_format is not None:
             format_named(self.activation_format, "activation_format", "activations")
+            check_pair(self.activation_format, ALL_FORMATS[self.weight_format], "activation_format")
         check_choice("kv_cache", self.kv_cache, KV_CACHES)
         for name in ("world", "queries", "page_size", "max_context"):
             check_int(name, getattr(self, name), least=1, most=1 << 24)
@@ -87,8 +89,16 @@ class Workload:
                 calls.append(functools.partial(self._merge, tokens))
         return calls
 
-    def add_layer(self, plan: Plan, tokens: int, weights_dtype: torch.dtype = torch.float32) -> None:
-        experts, x = self._experts(plan.info.arch), empty(tokens, self.model.hidden, dtype=self.dtype)
+    def add_layer(
+        self,
+        plan: Plan,
+        tokens: int,
+        weights_dtype: torch.dtype = torch.float32,
+        formats: tuple[str, str] | None = None,
+    ) -> None:
+        """`formats` are the keys of gate_up's record and of down's, if they are not `weight_format`."""
+        experts = self._experts(plan.info.arch, formats or (self.weight_format, self.weight_format))
+        x = empty(tokens, self.model.hidden, dtype=self.dtype)
         ids, weights = (
             empty(tokens, self.model.top_k, dtype=each) for each in (self.index_dtype, weights_dtype)
         )
@@ -97,24 +107,23 @@ class Workload:
         else:
             plan_round(plan, self.ep, self.world, experts, x, ids, weights)
 
-    def _experts(self, arch: str) -> Experts:
+    def _experts(self, arch: str, formats: tuple[str, str]) -> Experts:
         model = self.model
         count = model.experts if self.ep is None else Problem(self.ep, self.world).local_experts
         shapes: list[tuple[int, ...]] = [
             (count, 2 * model.inner, model.hidden),
             (count, model.hidden, model.inner),
         ]
-        has_biases = model.activation == "gpt_oss"
         gate_up_bias, down_bias = (
-            empty(*each[:2], dtype=self.dtype) if has_biases else None for each in shapes
+            empty(*each[:2], dtype=self.dtype) if model.has_biases else None for each in shapes
         )
         if model.shared_inner:
             shapes += (2 * model.shared_inner, model.hidden), (model.hidden, model.shared_inner)
         return Experts(
-            weights=tuple(packed(self.weight_format, shape, arch) for shape in shapes),
+            weights=tuple(packed(key, shape, arch) for key, shape in zip(2 * formats, shapes, strict=False)),
             gate_up_bias=gate_up_bias,
             down_bias=down_bias,
-            gate=activation_named(model.activation),
+            gate=activation_named(model.activation, model.limit),
             activation_format=self.activation_format,
             batch_invariant=self.batch_invariant,
             fuse=True,
@@ -128,7 +137,7 @@ class Workload:
             empty(tokens, model.experts),
             model.top_k,
             scoring=model.scoring,
-            bias=empty(model.experts) if model.scoring == "sigmoid" else None,
+            bias=empty(model.experts) if model.scoring != "softmax" else None,
             groups=model.groups,
             top_groups=model.top_groups,
             normalize=model.normalize,

@@ -1,6 +1,5 @@
 """Builds a checkpoint's model on the meta device, from its config alone."""
 
-import copy
 import dataclasses
 import warnings
 from typing import Any
@@ -124,9 +123,11 @@ def compute_buffers(module: Any, device: torch.device, owner: Any = None) -> Non
 
 
 def _config_from(described: Description, settings: dict[str, Any]) -> Any:
+    decoded = transformers.PreTrainedConfig._decode_special_floats  # JSON has no infinity
+
     def plain(part: dict[str, Any]) -> dict[str, Any]:
         ours = (*QUANTIZATION_KEYS, WEIGHTS_KEY, "auto_map")
-        kept = {key: value for key, value in copy.deepcopy(part).items() if key not in ours}
+        kept = {key: value for key, value in decoded(part).items() if key not in ours}
         return kept | {"model_type": _BUILT_AS.get(part["model_type"], part["model_type"])}
 
     try:

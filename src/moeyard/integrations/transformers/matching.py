@@ -100,14 +100,21 @@ def _experts_for(
 def _follow_conversions(layer: StoredLayer, names: Names, down_shape: tuple[int, ...]) -> None:
     """Refuses experts that transformers would rearrange in a way that we do not."""
     checkpoint = layer.checkpoint
-    for name in layer.first_experts_matrices():
+    stored_names = layer.first_experts_matrices()
+    for index, name in enumerate(stored_names):
         target, pattern = names.place_of(name)
-        if pattern is None or target not in names.own:
+        if target not in names.own:
+            continue
+        is_down = name == stored_names[-1]
+        is_in_order = pattern is None or is_down or pattern == names.converter(pattern).source_patterns[index]
+        if target.endswith("down_proj") != is_down or not is_in_order:
+            raise checkpoint.fault(name, "has another role than usual; use from_pretrained and patch()")
+        if pattern is None:
             continue
         converter = names.converter(pattern)
         steps = {type(step).__name__ for step in converter.operations}
         if steps == {"Transpose"} and converter.operations[0].check_dims:  # stacks may lie either way
-            stored_down = checkpoint.header(layer.first_experts_matrices()[-1]).shape[1:]
+            stored_down = checkpoint.header(stored_names[-1]).shape[1:]
             checkpoint.family = dataclasses.replace(checkpoint.family, transposed=stored_down != down_shape)
         elif not steps <= _STACKING or checkpoint.family.interleaved:
             cause = f"needs transformers' {' and '.join(sorted(steps))}; use from_pretrained and patch()"

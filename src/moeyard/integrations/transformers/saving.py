@@ -71,6 +71,8 @@ class SavesPacked:
                 respell(module, state_dict, f"{name}.", {})
         with contextlib.ExitStack() as restore:
             if linears or any(experts.values()):
+                if not family.is_listed:  # transformers' way back to the published names may garble ours
+                    options.setdefault("save_original_format", False)
                 settings = {
                     "quantization_config": quantization_config(experts, linears),
                     VERSION_KEY: VERSION,
