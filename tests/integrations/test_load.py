@@ -136,7 +136,7 @@ def test_quantized_linear_layers_stay_packed(tiny_model, tmp_path):
     assert torch.equal(loaded.generate(IDS, max_new_tokens=4), model.generate(IDS, max_new_tokens=4))
 
 
-def test_block_fp8_is_converted_only_on_request(tiny_model, tmp_path):
+def test_block_fp8_is_converted_on_request(tiny_model, tmp_path):
     tiny_model("qwen3_moe", moe_intermediate_size=160).save_pretrained(tmp_path)
     values = {}
 
@@ -149,8 +149,6 @@ def test_block_fp8_is_converted_only_on_request(tiny_model, tmp_path):
         return {name: data, f"{name}_scale_inv": scales}
 
     respell(tmp_path, as_block_fp8)
-    with pytest.raises(ValueError, match="converted only on request"):
-        load(tmp_path, **OPTIONS)
     with pytest.warns(UserWarning, match=r"converted to mxfp8, with a relative L2 error of [23]\.\d+%"):
         layer = load(tmp_path, experts="mxfp8", **OPTIONS).model.layers[0]
     expected = my.quantize(

@@ -11,7 +11,9 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from small_checkpoints import random_model, save
+import transformers
+from published import publish
+from small_checkpoints import COMMON, random_model, save
 
 from moeyard.integrations.transformers import load, patch
 from moeyard.runtime import memo
@@ -27,6 +29,25 @@ MODELS = {  # the family, how it is stored, and the cache
     "fp8 cache": ("deepseek_v3", (), "fp8"),
     "quantized linears": ("deepseek_v3", ("compressed-tensors", "mxfp8"), None),
     "biases": ("gpt_oss", ("gpt-oss",), None),
+}
+# Their experts and linear layers are in these formats. With a config alone, warm-up must find them too.
+PUBLISHED = {
+    "block fp8": ("deepseek_v3", "fp8_block", "fp8_group"),
+    "nvfp4": ("olmoe", "nvfp4", None),
+    "sparse attention": ("deepseek_v4", "fp8_block", None),
+}
+CONFIGS = {
+    "olmoe": {"num_hidden_layers": 1, "intermediate_size": 96, "num_experts": 8},
+    "deepseek_v4": {
+        "num_hidden_layers": 1,
+        "layer_types": ["sliding_attention"],
+        "moe_intermediate_size": 128,
+        "n_routed_experts": 8,
+        "head_dim": 128,
+        "q_lora_rank": 64,
+        "o_groups": 2,
+        "o_lora_rank": 128,
+    },
 }
 
 
@@ -81,7 +102,29 @@ def missed(arch, folder, family, stored, kv_cache):
     }
 
 
+def missed_of_published(arch, folder, family, format, activation_format):
+    if family in CONFIGS:
+        config = transformers.AutoConfig.for_model(family, **COMMON | CONFIGS[family])
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    else:
+        random_model(family).save_pretrained(folder)
+    publish(folder, format)
+    model = load(folder, device="cuda" if arch == "here" else "cpu", activation_format=activation_format)
+    if arch == "here":
+        warmup(folder, activation_format=activation_format, **SIZES)
+        with strict():
+            generate(model)
+        return {"missed": []}
+    needed = needed_by(model, arch)
+    sources = (folder, folder / "config.json")
+    found = [found_by_warmup(each, arch, activation_format=activation_format) for each in sources]
+    return {"missed": list(map(str, needed - set.intersection(*found)))}
+
+
 if __name__ == "__main__":
     warnings.filterwarnings("error", "attention stays with transformers")
     arch, root, *names = sys.argv[1:]
-    print(json.dumps({name: missed(arch, Path(root, name), *MODELS[name]) for name in names or MODELS}))
+    checks = {name: (missed, *each) for name, each in MODELS.items()}
+    checks |= {name: (missed_of_published, *each) for name, each in PUBLISHED.items()}
+    chosen = {name: checks[name] for name in names or checks}
+    print(json.dumps({name: check(arch, Path(root, name), *rest) for name, (check, *rest) in chosen.items()}))

@@ -25,3 +25,8 @@ def test_warm_up_finds_every_kernel_of_a_left_padded_generate(arch, tmp_path):
 @pytest.mark.hopper
 def test_a_left_padded_generate_runs_in_the_strict_mode(tmp_path):
     assert generate("here", tmp_path, "patched") == {"patched": {"missed": []}}
+
+
+@pytest.mark.hopper
+def test_a_block_fp8_model_runs_in_the_strict_mode(tmp_path):
+    assert generate("here", tmp_path, "block fp8") == {"block fp8": {"missed": []}}

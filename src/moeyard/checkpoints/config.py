@@ -20,9 +20,9 @@ _LIMITS = {"num_hidden_layers": 10_000, "num_labels": 100_000}
 
 class Description:
     def __init__(self, folder: Path, config: dict[str, Any] | None = None) -> None:
-        """`config` stands in for the folder's own."""
+        """`config` stands in for the folder's own, to describe a model's shape only."""
         self.folder, path = folder, folder / CONFIG
-        if (folder / ADAPTER_CONFIG).is_file() and not path.exists():
+        if config is None and (folder / ADAPTER_CONFIG).is_file() and not path.exists():
             raise CheckpointError(folder, "it holds only a PEFT adapter; merge that into its model first")
         self.config = read_json(path) if config is None else config
         if (version := self.config.get(VERSION_KEY, VERSION)) != VERSION:
@@ -34,7 +34,7 @@ class Description:
                 raise CheckpointError(path, f"it has {key} {count}; expected 0 to {most}")
         self.unapplied_settings: list[str] = []
         self.named_formats: set[str] = set()
-        for file, settings in self._quantization_settings():
+        for file, settings in self._quantization_settings() if config is None else ():
             quantization = quantization_of(settings)
             if quantization.refusal:
                 raise CheckpointError(file, quantization.refusal)

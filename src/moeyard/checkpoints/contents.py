@@ -16,8 +16,8 @@ from moeyard.checkpoints.matrices import (
     unknown_tensor,
 )
 
-_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
-_DENSE_MLP = re.compile(r"layers\.\d+\.(?:mlp|ffn)\.(?:down_proj|w2)\.")
+_LAYER = re.compile(r"(?:^|\.)(?:layers|blocks)\.(\d+)\.")  # transformers saves Kimi K2.5 with blocks
+_DENSE_MLP = re.compile(r"\.\d+\.(?:mlp|ffn)\.(?:down_proj|w2)\.")
 _WEIGHT = re.compile(r"(.*)\.(?:weight|weight_packed|matrix\.data)")
 
 

@@ -38,7 +38,7 @@ _BIAS_SUFFIXES = (".bias", "_bias")
 # Any tensor of the routed experts. One that is no matrix of theirs has no stem.
 # The bias that some families store among them is the router's.
 EXPERT_TENSOR = re.compile(
-    r"(?P<block>(?P<stack>(?:.*\.)?(?:layers|mtp))\.(?P<layer>\d+)(?:\.\w+)*?)\."
+    r"(?P<block>(?P<stack>(?:.*\.)?(?:layers|blocks|mtp))\.(?P<layer>\d+)(?:\.\w+)*?)\."
     r"(?:(?P<experts>experts\.(?!e_score_))(?:(?P<expert>\d+)\.)?|(?<=block_sparse_moe\.)(?=(?:in|out)put_linear\.))"
     rf"(?:(?P<stem>{'|'.join(re.escape(stem) for naming in _NAMINGS for stem in naming)})(?:[._]|$))?"
 )

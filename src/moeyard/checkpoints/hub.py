@@ -46,10 +46,14 @@ def open_checkpoint(
 
 def read_config(model: str | os.PathLike[str]) -> dict[str, Any]:
     """No weights travel. `model` may also be the config's own file."""
-    path = Path(model).expanduser()
-    if not path.exists():
-        path = _folder_with_config(_hub_id(model), [])
+    path = config_path(model)
     return read_json(path / CONFIG if path.is_dir() else path)
+
+
+def config_path(model: str | os.PathLike[str]) -> Path:
+    """The path as given, or an id's folder in the cache. That has weights only if they came earlier."""
+    path = Path(model).expanduser()
+    return path if path.exists() else _folder_with_config(_hub_id(model), [])
 
 
 def _hub_id(model: str | os.PathLike[str]) -> str:

@@ -47,7 +47,7 @@ class Rounding:
         return ALL_FORMATS[self.format]
 
     def for_quantized(self) -> "Rounding":
-        """fp8 elements reach 448, which "floor" would often saturate; "rceil" keeps them, and never does."""
+        """The rule "rceil" keeps fp8 elements, where "floor" would scale some to 480 and saturate them."""
         return replace(self, rule=self.rule or "rceil") if self.record.element.bits == 8 else self
 
     def matrix(self, matrix: Weight, error: RoundingError | None = None) -> Weight:

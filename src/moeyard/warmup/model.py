@@ -61,11 +61,15 @@ class Model:
 
 
 def model_named(model: ModelName) -> Model:
+    return _model_of(config_named(model), "the config" if isinstance(model, Mapping) else str(model))
+
+
+def config_named(model: ModelName) -> dict[str, Any]:
     if isinstance(model, Mapping):
-        return _model_of(dict(model), "the config")
+        return dict(model)
     if not isinstance(model, str | os.PathLike):
         raise TypeError(f"model is a {type(model).__name__}; expected a name, a path or a config as a dict")
-    return _model_of(DEEPSEEK_V3 if model == BUILT_IN else read_config(model), str(model))
+    return DEEPSEEK_V3 if model == BUILT_IN else read_config(model)
 
 
 def _model_of(whole: dict[str, Any], owner: str) -> Model:

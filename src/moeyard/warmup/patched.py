@@ -5,40 +5,31 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
 from moeyard import gemm, grouped_gemm, mla_append, mla_decode, quantize
-from moeyard.checkpoints.contents import Contents, contents_of
+from moeyard.checkpoints.compressed import ExpertRecords
+from moeyard.checkpoints.contents import contents_of
 from moeyard.checkpoints.files import Checkpoint
+from moeyard.checkpoints.hub import config_path
 from moeyard.checkpoints.joining import joined_record
 from moeyard.checkpoints.json_files import CheckpointError
-from moeyard.checkpoints.rounding import MX_FORMATS, size_step
+from moeyard.checkpoints.rounding import size_step
 from moeyard.formats.numbers import ALL_FORMATS, Format, partners_of
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.plan import Plan
 from moeyard.warmup.kernels import Call
-from moeyard.warmup.model import Model, ModelName
+from moeyard.warmup.linears import Linear, possible_linears, stored_linears
+from moeyard.warmup.model import BUILT_IN, Model, ModelName
 from moeyard.warmup.stand_ins import empty, packed
 from moeyard.warmup.workload import Workload
 
 _PAGE = 64
 _PAGE_UNDER_A_MASK = 1
 _MOST_CACHED_ROWS = 1 << 22  # more would expand to a hundred gigabytes of keys and values
-
-
-class Linear(NamedTuple):
-    """A linear layer that stays quantized."""
-
-    format: str  # a record's key
-    shape: tuple[int, ...]  # with three axes if each group of heads has its own matrix
-    has_bias: bool = False
-    expands_cache: bool = False  # kv_b_proj, which gets a row for each token of the context
-    rounds_inputs: bool = True  # if there is an activation_format
 
 
 @dataclass(frozen=True)
@@ -49,14 +40,8 @@ class PatchedModel:
 
     @classmethod
     def of(cls, name: ModelName, served: Workload) -> "PatchedModel":
-        """A folder's headers, if it has weights, tell what `load` keeps quantized. Else its config does."""
-        model, linears = served.model, []
-        stored = [_expert_records(ALL_FORMATS[key], model) for key in model.stored_formats]
-        if isinstance(name, str | os.PathLike) and (folder := Path(name).expanduser()).is_dir():
-            with contextlib.suppress(CheckpointError):  # `load` reports that, and no kernel depends on it
-                contents = contents_of(Checkpoint(folder))
-                linears = list(_linears_in(contents, model))
-                stored = [pair for layer in contents.layers.values() if (pair := layer.stored_records())]
+        model = served.model
+        stored, linears = _as_stored(name, model)
         pairs = (
             (gate_up.key, down.key)
             for gate_up, down in (_expert_records(ALL_FORMATS[served.weight_format], model), *stored)
@@ -106,7 +91,7 @@ class PatchedModel:
         return [None, named] if named in partners_of(ALL_FORMATS[weights]) else [None]
 
     def _rows(self, tokens: int, linear: Linear) -> list[int]:
-        """The cache's rows choose their kernel as the next power of two does. The largest step has them all."""
+        """A cache takes the kernel of the next power of two. The largest step lists all of those."""
         if not linear.expands_cache:
             return [tokens]
         if tokens < max(self.served.tokens):
@@ -150,25 +135,16 @@ class PatchedModel:
         return empty(count, page_size, served.model.latent + served.model.rope, dtype=dtype)
 
 
-def _expert_records(stored: Format, model: Model) -> tuple[Format, Format]:
+def _as_stored(name: ModelName, model: Model) -> tuple[list[ExpertRecords], Iterable[Linear]]:
+    """The files' headers tell what `load` keeps quantized. Without them, the config tells what it may."""
+    if isinstance(name, str | os.PathLike) and name != BUILT_IN and (folder := config_path(name)).is_dir():
+        with contextlib.suppress(CheckpointError):  # `load` reports that, and no kernel depends on it
+            contents = contents_of(Checkpoint(folder))
+            experts = [pair for layer in contents.layers.values() if (pair := layer.stored_records())]
+            return experts, stored_linears(contents, model)
+    experts = [_expert_records(ALL_FORMATS[key], model) for key in model.stored_formats]
+    return experts, possible_linears(name, model)
+
+
+def _expert_records(stored: Format, model: Model) -> ExpertRecords:
     return joined_record([stored] * 2, [model.inner] * 2) or stored, stored
-
-
-def _linears_in(contents: Contents, model: Model) -> Iterator[Linear]:
-    for name, stored in contents.others.items():
-        record, stem = stored.record, name.removesuffix(".weight")
-        if record is None or stored.shape[-1] % size_step(record):
-            continue
-        if stem.endswith(".kv_b_proj"):
-            if not (model.heads and record.name in MX_FORMATS):
-                yield Linear(record.key, stored.shape, expands_cache=True, rounds_inputs=not model.heads)
-        elif stem.endswith((".wo_a", ".o_a_proj")):
-            shape = (model.output_groups, stored.shape[0] // model.output_groups, stored.shape[1])
-            # The values decide whether blocks that a group's edge cuts are still blocks.
-            is_whole = shape[1] % ALL_FORMATS["fp8_block"].block_rows == 0 and record.block_rows > 1
-            may_change = record.has_fp32_block_scales and not is_whole
-            yield from (
-                Linear(key, shape) for key in (("fp8_block", "fp8_group") if may_change else [record.key])
-            )
-        else:
-            yield Linear(record.key, stored.shape, f"{stem}.bias" in contents.others)

@@ -81,6 +81,8 @@ class Workload:
             functools.partial(self._route, tokens),
             functools.partial(self.add_layer, tokens=tokens),
         ]
+        if self.model.routes_by_table:
+            calls.append(functools.partial(self._route_by_table, tokens))
         if self.model.heads and tokens:
             calls.append(functools.partial(self._append, tokens))
             if tokens % self.queries == 0:
@@ -142,6 +144,11 @@ class Workload:
             top_groups=model.top_groups,
             normalize=model.normalize,
         )
+
+    def _route_by_table(self, tokens: int, plan: Plan) -> None:
+        model, ids = self.model, empty(tokens, self.model.top_k, dtype=self.index_dtype)
+        logits = empty(tokens, model.experts)
+        plan.add(route, logits, model.top_k, scoring=model.scoring, normalize=model.normalize, ids=ids)
 
     def _append(self, tokens: int, plan: Plan) -> None:
         latent, rope = (

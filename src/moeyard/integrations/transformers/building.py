@@ -86,8 +86,7 @@ def top_k_of(model: Any) -> int:
 
 def config_of(described: Description) -> Any:
     """That of the language model."""
-    tied = {"tie_word_embeddings": True} if described.config.get("tie_word_embeddings") else {}
-    return _config_from(described, described.language | tied)
+    return _config_from(described, described.language)
 
 
 def generation_config_of(described: Description) -> Any:

@@ -49,6 +49,8 @@ def match(checkpoint: Checkpoint, dtype: torch.dtype, *, multimodal: bool = Fals
     shapes = {name: (stored.shape, stored) for name, stored in left.items()}
     for conversion in conversions:
         shapes |= {name: (shape, conversion.sources[0][2]) for name, shape in conversion.shapes().items()}
+    if checkpoint.config.get("tie_word_embeddings") and "lm_head.weight" not in shapes:
+        model.config.tie_word_embeddings = True  # which a wrapper says for its language model
     tied = {}
     for target, source in model.get_expanded_tied_weights_keys(all_submodels=True).items():
         if (target in shapes) != (source in shapes):

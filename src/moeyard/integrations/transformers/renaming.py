@@ -30,7 +30,9 @@ class Names:
 
     def place_of(self, stored_name: str) -> tuple[str, str | None]:
         """The model's name for a tensor, and the pattern of any converter that it must pass through."""
-        name = stored_name.replace("language_model.", "", 1) if self._is_unwrapped else stored_name
+        name = stored_name
+        if self._is_unwrapped and "language_model." in name:
+            name = name.replace("language_model.", "", 1).replace("model.blocks.", "model.layers.")
         prefix = self.model.base_model_prefix
         renamed, pattern = rename_source_key(name, self._renamings, self._converters, prefix, self.own)
         if renamed in self.own:
