@@ -118,3 +118,11 @@ def test_a_refusal_comes_before_any_weight(served, file, content, message):
     with pytest.raises(ValueError, match=message):
         open_checkpoint(MODEL)
     assert not [name for name in served.sent if name.endswith(".safetensors")]
+
+
+def test_gptq_is_named_from_the_index_where_the_config_does_not_tell(served):
+    index = served.folder / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace("proj.weight", "proj.qweight"))
+    with pytest.raises(ValueError, match="is one of GPTQ or AWQ"):
+        open_checkpoint(MODEL)
+    assert not any(name.endswith(".safetensors") for name in served.sent)

@@ -58,6 +58,16 @@ def test_generates_from_what_quantize_wrote(saved, tmp_path):
     assert "relative L2 error" in run("quantize", folder, tmp_path / "wider", "--format", "mxfp8")
 
 
+def test_formats_and_rules_by_name(saved, tmp_path):
+    folder, answer = saved
+    run("quantize", folder, tmp_path / "fp8", "--format", "fp8_block")
+    options = ["--activation-format", "fp8_group", "--json"]
+    assert json.loads(run("generate", tmp_path / "fp8", *PROMPT, *options))["experts"] == "fp8_block"
+    assert run("generate", folder, *PROMPT, "--experts", "mxfp8", "--rule", "rceil") == answer + "\n"
+    with pytest.raises(ValueError, match="rule is 'ceil', which chooses an MX format's scales"):
+        run("quantize", folder, tmp_path / "out", "--format", "int4", "--rule", "ceil")
+
+
 def test_under_torchrun_one_rank_speaks(saved):
     folder, answer = saved
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]

@@ -14,6 +14,7 @@ from transformers.integrations.moe import use_experts_implementation
 
 from moeyard.checkpoints.hub import open_checkpoint
 from moeyard.integrations.transformers import attention, load, patch
+from moeyard.integrations.transformers.building import narrow_fp32_norms
 from moeyard.integrations.transformers.interface import experts_modules
 from moeyard.integrations.transformers.modules import PackedExperts
 
@@ -43,7 +44,9 @@ def assert_close(actual, expected):
 def reloaded(model, folder):
     """from_pretrained keeps some tensors in fp32, and from_config does not."""
     model.save_pretrained(folder)
-    return type(model).from_pretrained(folder, dtype=model.dtype).requires_grad_(False)
+    read = type(model).from_pretrained(folder, dtype=model.dtype).requires_grad_(False)
+    narrow_fp32_norms(read, model.dtype)  # or DeepSeek-V4 does not run in transformers 5.17
+    return read
 
 
 def edit_config(folder, edit):
@@ -194,6 +197,7 @@ def test_the_trial_leaves_torchs_generator_alone(tiny_model):
             {"model_type": "novel", "num_experts": 4},
             "model_type 'novel', which transformers .* does not have",
         ),
+        ({"model_type": "deepseek_v4"}, "only in torch.bfloat16"),
         ({"model_type": "nemotron_h", "n_routed_experts": 4}, "has no gate matrices"),
     ],
     ids=lambda value: str(value)[:25],

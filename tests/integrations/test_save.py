@@ -67,6 +67,11 @@ def test_from_pretrained_reads_it_or_a_warning_says_not(tiny_model, family, tmp_
         assert torch.equal(read.get_parameter(name), model.get_parameter(name))
 
 
+def test_nvfp4_comes_with_a_warning(tiny_model, tmp_path):
+    with pytest.warns(UserWarning, match="from_pretrained would drop its experts' global scales"):
+        patch(tiny_model("mixtral"), experts="nvfp4").save_pretrained(tmp_path)
+
+
 @pytest.fixture
 def mixed(tiny_model, tmp_path):
     """One layer's experts in MXFP4, the other's in 16 bits, and a linear layer in MXFP8."""

@@ -68,6 +68,16 @@ def test_sizes_are_found_under_each_familys_names():
         for model in [model_of(family)]
     }
     assert found == {"gpt_oss": (128, 2880, 4, 0), "mixtral": (8, 14336, 2, 0), "qwen3_moe": (128, 768, 8, 0)}
+    v4 = model_of("deepseek_v4")
+    assert (v4.inner, v4.scoring, v4.limit, v4.heads) == (2048, "sqrtsoftplus", 10, 0)
+    assert (model_of("kimi_k25").latent, model_of("glm_moe_dsa").heads) == (512, 0)
+
+
+def test_stored_formats_come_from_a_config():
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}
+    settings = {"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": weights}}}
+    config = DEEPSEEK_V3 | {"dtype": "float16", "quantization_config": settings}
+    assert model_named(config).stored_formats == ("int4_fp16_128",)
 
 
 @pytest.mark.parametrize(

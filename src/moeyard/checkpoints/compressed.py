@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -65,12 +65,16 @@ def expert_tensors(prefix: str, stems: Sequence[str], experts: ExpertWeights, fi
                 yield f"{prefix}{expert}.{stem}.bias", _copy(bias)
 
 
-def warn_if_transformers_misreads(family: Family) -> None:
-    if family.always_stacked:
-        warnings.warn(
-            "open this checkpoint with moeyard's load: from_pretrained would fill its experts at random",
-            stacklevel=3,
-        )
+def warn_if_transformers_misreads(family: Family, experts: Iterable[Format]) -> None:
+    for record in set(experts):
+        if family.always_stacked or record.has_global_scale:
+            fault = (
+                "fill its experts at random" if family.always_stacked else "drop its experts' global scales"
+            )
+            warnings.warn(
+                f"open this checkpoint with moeyard's load: from_pretrained would {fault}", stacklevel=3
+            )
+            return
 
 
 def quantization_config(

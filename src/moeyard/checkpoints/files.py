@@ -1,6 +1,6 @@
 """A checkpoint's shards and their tensors. Every fault names its file."""
 
-from collections.abc import KeysView
+from collections.abc import Iterable, KeysView
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -28,6 +28,14 @@ _DTYPES = {
     "I8": torch.int8,
     "I32": torch.int32,
 }
+# Tensors that tell of a format that we refuse, should the config not name it.
+_FOREIGN_TENSORS = {
+    ".qweight": "GPTQ or AWQ",
+    ".weight.absmax": "bitsandbytes",
+    ".SCB": "bitsandbytes",
+    ".W_q": "HQQ",
+    ".trellis": "EXL3",
+}
 
 
 class Checkpoint(Description):
@@ -47,6 +55,7 @@ class Checkpoint(Description):
             for tensor in shard.keys():  # noqa: SIM118
                 if tensor not in self._shard_of or listed.get(tensor) == name:
                     self._shard_of[tensor] = name
+        _check_not_foreign(self._listing, self._shard_of)
         for tensor, name in listed.items():
             if tensor not in self._shard_of and tensor != "lm_head.weight":  # which may be tied
                 raise CheckpointError(
@@ -128,7 +137,15 @@ def read_index(path: Path) -> dict[str, str]:
         raise CheckpointError(path, "it has no weight_map from tensors to file names")
     for name in set(shard_of.values()):
         _check_inside(path, name)
+    _check_not_foreign(path, shard_of)
     return shard_of
+
+
+def _check_not_foreign(listing: Path, names: Iterable[str]) -> None:
+    for name in names:
+        if name.endswith(tuple(_FOREIGN_TENSORS)):
+            method = next(method for end, method in _FOREIGN_TENSORS.items() if name.endswith(end))
+            raise CheckpointError(listing, f"the tensor {name!r} is one of {method}, which is not supported")
 
 
 def _check_inside(owner: Path, name: str) -> None:

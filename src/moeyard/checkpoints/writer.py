@@ -78,7 +78,7 @@ def write_quantized(
         raise CheckpointError(source.folder, "it has no tensors named as experts' weights are")
     for sentence in contents.unapplied:
         warnings.warn(sentence, stacklevel=2)
-    warn_if_transformers_misreads(source.family)
+    warn_if_transformers_misreads(source.family, [rounding.record])
     try:
         with whole_folder(target, last=CONFIG) as folder:
             _copy_other_files(source.folder, folder)

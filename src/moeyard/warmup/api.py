@@ -40,7 +40,7 @@ def warmup(
     transformers: bool | None = None,
     **serving: Any,
 ) -> Report:
-    """Compiles each kernel that routing, the MoE layer and MLA launch in a step of `model`. None is run.
+    """Compiles each kernel that routing, the MoE layer, MLA and packed linear layers launch. None is run.
 
     `model` is a folder, a config.json, a Hugging Face id, a config as a dict, or "deepseek-v3". `tokens`
     lists the token counts of a step, and one number stands for all up to it. With `arch` and `sm_count`

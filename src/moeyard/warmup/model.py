@@ -107,8 +107,8 @@ def _model_of(whole: dict[str, Any], owner: str) -> Model:
 
 def _listed_layer(config: dict[str, Any], family: Family, size: Callable[..., int]) -> dict[str, Any]:
     return {
-        "hidden": size("hidden_size"),
         "inner": size("moe_intermediate_size", "intermediate_size"),
+        "hidden": size("hidden_size"),
         "experts": size(*EXPERT_COUNT_KEYS),
         "top_k": size("num_experts_per_tok"),
         "activation": family.activation,

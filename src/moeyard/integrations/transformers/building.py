@@ -30,6 +30,8 @@ def empty_model(described: Description, dtype: torch.dtype, *, multimodal: bool 
     if multimodal and not is_wrapped:
         raise CheckpointError(described.folder / CONFIG, "it has no text_config, so it is not multimodal")
     config = config_of(described)
+    if config.model_type == "deepseek_v4" and dtype != torch.bfloat16:
+        raise ValueError(f"dtype is {dtype}, but transformers runs deepseek_v4 only in torch.bfloat16")
     builders = (
         (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.AutoModelForCausalLM),
         (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.AutoModelForImageTextToText),
@@ -119,6 +121,13 @@ def compute_buffers(module: Any, device: torch.device, owner: Any = None) -> Non
         module._buffers[name] = torch.empty_like(module._buffers[name], device=device)
     if names:
         owner._init_weights(module)
+
+
+def narrow_fp32_norms(model: Any, dtype: torch.dtype) -> None:
+    """In transformers 5.17 DeepSeek-V4's norms, which it keeps in fp32, give fp32 to 16-bit linear layers."""
+    for module in model.modules():
+        if type(module).__name__ == "DeepseekV4RMSNorm" and module(module.weight.to(dtype)).dtype != dtype:
+            module.to(dtype)
 
 
 def _config_from(described: Description, settings: dict[str, Any]) -> Any:

@@ -145,7 +145,7 @@ def _why_changed(module: Any) -> str | None:
 
 
 def _check_act_fn(name: str, module: Any) -> None:
-    act_fn = getattr(module, "act_fn", torch.nn.functional.silu)
+    act_fn: Any = getattr(module, "act_fn", torch.nn.functional.silu)
     if act_fn is torch.nn.functional.silu or (
         type(act_fn) in (torch.nn.SiLU, SiLUActivation)
         and "forward" not in vars(act_fn)

@@ -140,6 +140,7 @@ class _Loader:
 
         building.compute_buffers(self.model, self.device)
         self._fill_plain_tensors(matched, linears)
+        building.narrow_fp32_norms(self.model, self.dtype)
         for name, kind in linears.items():
             path = name.removesuffix(".weight")
             options = () if kind is AbsorbedLinear else (self.activation_format,)

@@ -51,7 +51,7 @@ def match(checkpoint: Checkpoint, dtype: torch.dtype, *, multimodal: bool = Fals
         shapes |= {name: (shape, conversion.sources[0][2]) for name, shape in conversion.shapes().items()}
     if checkpoint.config.get("tie_word_embeddings") and "lm_head.weight" not in shapes:
         model.config.tie_word_embeddings = True  # which a wrapper says for its language model
-    tied = {}
+    tied: dict[str, str] = {}
     for target, source in model.get_expanded_tied_weights_keys(all_submodels=True).items():
         if (target in shapes) != (source in shapes):
             tied |= {target: source} if source in shapes else {source: target}

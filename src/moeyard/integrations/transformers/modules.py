@@ -104,8 +104,9 @@ class PackedLinear(_Packed):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         rows = x.reshape(-1, self.in_features)
-        options = {"bias": self.bias, "out_dtype": x.dtype, "expected_rows": self._expected_rows(len(rows))}
-        return gemm(self._operand(rows), self.matrix.packed, **options).view(*x.shape[:-1], self.out_features)
+        a, weight, expected = self._operand(rows), self.matrix.packed, self._expected_rows(len(rows))
+        y = gemm(a, weight, bias=self.bias, out_dtype=x.dtype, expected_rows=expected)
+        return y.view(*x.shape[:-1], self.out_features)
 
     def _operand(self, rows: torch.Tensor) -> Activations:
         return rows if self.activation_format is None else quantize(rows, self.activation_format)

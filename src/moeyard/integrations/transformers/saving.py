@@ -62,8 +62,7 @@ class SavesPacked:
         linears = {
             name: _linear_record(each) for name, each in modules.items() if isinstance(each, PackedLinear)
         }
-        if any(experts.values()):
-            warn_if_transformers_misreads(family)
+        warn_if_transformers_misreads(family, (records[1] for records in experts.values() if records))
         respell = functools.partial(_respell, family)
         if state_dict is not None:
             state_dict = dict(state_dict)
