@@ -10,7 +10,9 @@ import re
 import torch
 from safetensors.torch import load_file, save_file
 
-MATRICES = re.compile(r"layers\.\d+\..*((?<!weights_)proj(_with_mqa)?|\.w[123]|\.w[qo]_[ab]|attn\.wkv)(\.weight)?$")
+MATRICES = re.compile(
+    r"layers\.\d+\..*((?<!weights_)proj(_with_mqa)?|\.w[123]|\.w[qo]_[ab]|attn\.wkv)(\.weight)?$"
+)
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 BLOCK_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
 

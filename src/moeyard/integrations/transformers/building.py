@@ -139,7 +139,7 @@ def _config_from(described: Description, settings: dict[str, Any]) -> Any:
         return kept | {"model_type": _BUILT_AS.get(part["model_type"], part["model_type"])}
 
     try:
-        inner = {"text_config": plain(described.language)} if "text_config" in settings else {}
+        inner = {"text_config": plain(described.language)} if settings is not described.language else {}
         if (model_type := plain(settings)["model_type"]) in transformers.CONFIG_MAPPING:
             return transformers.AutoConfig.for_model(**plain(settings) | inner)
     except Exception as error:
