@@ -4,7 +4,7 @@ import contextlib
 import glob
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,10 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.py", "README*", "LICENSE*"]
 
 
-def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
+def open_checkpoint(
+    model: str | os.PathLike[str], before_download: Callable[[Description], object] = lambda described: None
+) -> Checkpoint:
+    """`before_download` may refuse a model whose weights are not here yet."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         return Checkpoint(folder)
@@ -33,6 +36,7 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
         _download(model, folder.name, [f"{CHAT_TEMPLATES}/*.jinja"])
     listings = [folder / name for name in listing_names(description)]
     if all(_lacking(folder, listing) for listing in listings):
+        before_download(description)
         for listing in listings:
             _download_weights(model, folder, listing)
             if listing.is_file():
@@ -42,10 +46,14 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
 
 def read_config(model: str | os.PathLike[str]) -> dict[str, Any]:
     """No weights travel. `model` may also be the config's own file."""
-    path = Path(model).expanduser()
-    if not path.exists():
-        path = _folder_with_config(_hub_id(model), [])
+    path = config_path(model)
     return read_json(path / CONFIG if path.is_dir() else path)
+
+
+def config_path(model: str | os.PathLike[str]) -> Path:
+    """The path as given, or an id's folder in the cache. That has weights only if they came earlier."""
+    path = Path(model).expanduser()
+    return path if path.exists() else _folder_with_config(_hub_id(model), [])
 
 
 def _hub_id(model: str | os.PathLike[str]) -> str:
