@@ -1,4 +1,5 @@
 import contextlib
+import importlib
 import itertools
 import json
 import os
@@ -10,6 +11,7 @@ import sys
 import time
 import urllib.request
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -60,6 +62,45 @@ def engine_options():
         "compilation_config": {"custom_ops": ["none"]},
         "kernel_config": {"enable_jit_warmup": False},
     }
+
+
+@pytest.fixture
+def start_worker(tmp_path, environment):
+    with mock.patch.dict(os.environ, environment), contextlib.ExitStack() as stack:  # vLLM sets variables too
+        layers = importlib.import_module("vllm_layers")
+        from small_checkpoints import small_config
+
+        def start_worker(stored=None, architecture="DeepseekV3ForCausalLM", **options):
+            settings = {"quantization_config": stored} if stored else {}
+            config = small_config("deepseek_v3", architectures=[architecture], dtype="bfloat16", **settings)
+            config.save_pretrained(tmp_path)
+            return stack.enter_context(layers.Worker(tmp_path, **options).loading())
+
+        yield start_worker
+
+
+@pytest.fixture
+def offer(monkeypatch):
+    """Builds a layer, and gives the reason why `part` declined it. vLLM's own method is never built."""
+
+    def offer(part, worker, build):
+        from moeyard.integrations.vllm import hooks
+
+        class Offered(Exception):
+            pass
+
+        def stop_there(offered_part, name, *args, original=hooks._offer, **kwargs):
+            taken = original(offered_part, name, *args, **kwargs)
+            if offered_part == part:
+                raise Offered(worker.serving.reasons.get((part, name)))
+            return taken
+
+        with monkeypatch.context() as patch, pytest.raises(Offered) as caught:
+            patch.setattr(hooks, "_offer", stop_there)
+            build()
+        return caught.value.args[0]
+
+    return offer
 
 
 @pytest.fixture

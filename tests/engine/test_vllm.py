@@ -47,6 +47,21 @@ def test_two_tensor_parallel_ranks_cut_blocks(launch, deepseek, tmp_path, stored
 
 
 @two_ranks
+def test_block_fp8_on_two_ranks_that_cut_blocks_and_a_reload(launch, deepseek, tmp_path):
+    other, step = random_model("deepseek_v3", seed=1), generating(5, 40)
+    first, second = (
+        save(model, tmp_path / name, "fp8", "fp8_block") for name, model in (("a", deepseek), ("b", other))
+    )
+    result = launch(first, [step, {"reload": str(second)}, step], tensor_parallel_size=2)()
+    assert result["line"].startswith(
+        "serves experts in 2 layers (fp8_block as stored, 16-bit activations up to"
+    )
+    assert "linear in 3 layers (fp8_group as stored" in result["line"]  # each gate_up_proj
+    assert_matches(deepseek, result["outputs"][0])
+    assert_matches(other, result["outputs"][1])
+
+
+@two_ranks
 def test_two_ranks_share_the_experts_in_a_spawned_engine(launch, deepseek, tmp_path):
     spawned = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     options = {
@@ -109,6 +124,17 @@ def test_gpt_oss_as_it_is_published_and_with_its_experts_moved(launch, tmp_path)
     assert "attention in 2 layers (it is not MLA)" in result["line"]
     for outputs in result["outputs"]:
         assert_matches(model, outputs)
+
+
+def test_nvfp4_from_modelopt_and_with_its_experts_moved(launch, deepseek, tmp_path):
+    step = generating(5, 40)
+    result = launch(
+        save(deepseek, tmp_path / "model", "modelopt", "nvfp4"), [step, {"reverse_experts": True}, step]
+    )()
+    for part in ("experts in 2", "linear in 18"):
+        assert f"{part} layers (nvfp4 as stored" in result["line"]
+    for outputs in result["outputs"]:
+        assert_matches(deepseek, outputs)
 
 
 def test_online_quantization_with_small_pages_and_a_reload(launch, deepseek, tmp_path):

@@ -1,15 +1,11 @@
 """Single layers of vLLM under the plugin: what they load, and what they decline."""
 
-import contextlib
 import functools
-import importlib
 import itertools
-import os
-from unittest import mock
 
 import pytest
 import torch
-from small_checkpoints import quantization_settings, small_config
+from small_checkpoints import quantization_settings
 
 import moeyard as my
 from moeyard.moe.samples import LAYER_LIMIT
@@ -18,44 +14,14 @@ from moeyard.runtime.accuracy import worst_row_error
 pytestmark = [pytest.mark.vllm, pytest.mark.skipif(torch.cuda.is_available(), reason="they run on a CPU")]
 FP8_ROWS = quantization_settings("compressed-tensors", "fp8_row")
 MXFP4 = quantization_settings("compressed-tensors", "mxfp4")
+FP8_BLOCKS = quantization_settings("fp8", "fp8_block")
+NVFP4 = quantization_settings("modelopt", "nvfp4")
 
 
-@pytest.fixture
-def start_worker(tmp_path, environment):
-    with mock.patch.dict(os.environ, environment), contextlib.ExitStack() as stack:  # vLLM sets variables too
-        layers = importlib.import_module("vllm_layers")
-
-        def start_worker(stored=None, architecture="DeepseekV3ForCausalLM", **options):
-            settings = {"quantization_config": stored} if stored else {}
-            config = small_config("deepseek_v3", architectures=[architecture], dtype="bfloat16", **settings)
-            config.save_pretrained(tmp_path)
-            return stack.enter_context(layers.Worker(tmp_path, **options).loading())
-
-        yield start_worker
-
-
-@pytest.fixture
-def offer(monkeypatch):
-    """Builds a layer, and gives the reason why `part` declined it. vLLM's own method is never built."""
-
-    def offer(part, worker, build):
-        from moeyard.integrations.vllm import hooks
-
-        class Offered(Exception):
-            pass
-
-        def stop_there(offered_part, name, *args, original=hooks._offer, **kwargs):
-            taken = original(offered_part, name, *args, **kwargs)
-            if offered_part == part:
-                raise Offered(worker.serving.reasons.get((part, name)))
-            return taken
-
-        with monkeypatch.context() as patch, pytest.raises(Offered) as caught:
-            patch.setattr(hooks, "_offer", stop_there)
-            build()
-        return caught.value.args[0]
-
-    return offer
+def int4_with(**changes):
+    settings = quantization_settings("compressed-tensors", "int4")
+    settings["config_groups"]["all"]["weights"] = settings["config_groups"]["all"]["weights"] | changes
+    return settings
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -63,10 +29,9 @@ def offer(monkeypatch):
 def test_a_padded_shard_gets_every_expert(start_worker, monkeypatch, source, rank):
     """vLLM ends a layer's load when its loaders have copied as many values as the layer holds."""
     worker = start_worker(quantization="mxfp8") if source == "online" else start_worker(MXFP4)
-    from vllm.model_executor.layers.fused_moe import config
     from vllm.model_executor.model_loader.reload import layerwise
 
-    monkeypatch.setattr(config, "get_tensor_model_parallel_rank", lambda: rank)
+    worker.pose_as_rank(monkeypatch, rank, 2)
     layer = worker.experts(tp_size=2)
     if source == "reload":
         layerwise.record_metadata_for_reloading(layer)
@@ -136,8 +101,8 @@ def test_activations_that_the_user_names_replace_the_checkpoints(
     start_worker, stored, named, experts, linear
 ):
     worker = start_worker(stored, quantization_config=named)
-    assert worker.experts().quant_method.scheme.activation_format == experts
-    assert worker.linear().quant_method.scheme.activation_format == linear
+    assert worker.experts().quant_method.scheme.activation_format(1) == experts
+    assert worker.linear().quant_method.scheme.activation_format(1) == linear
 
 
 @pytest.mark.parametrize(
@@ -146,6 +111,15 @@ def test_activations_that_the_user_names_replace_the_checkpoints(
         ({"stored": FP8_ROWS}, None),
         ({"stored": FP8_ROWS | {"format": "dense"}}, "we do not read fp8_row stored as dense"),
         ({"stored": MXFP4 | {"format": "naive-quantized"}}, "we do not read mxfp4 stored as naive-quantized"),
+        ({"stored": FP8_BLOCKS | {"weight_block_size": [32, 32]}}, "we do not run fp8 blocks of [32, 32]"),
+        ({"stored": NVFP4 | {"group_size": 32}}, "we do not run nvfp4 in groups of 32"),
+        ({"stored": NVFP4 | {"weight_scale_encoding": "csf"}}, "the scales are encoded as csf"),
+        ({"stored": NVFP4 | {"quant_algo": "FP8_PB_WO"}}, "we do not run ModelOpt's FP8_PB_WO"),
+        ({"stored": int4_with(symmetric=False)}, "we do not run int4 with zero points"),
+        (
+            {"stored": int4_with(group_size=256)},
+            "we do not run int4 with torch.bfloat16 scales for groups of 256",
+        ),
         ({"stored": MXFP4, "dtype": "float32"}, "we do not run it in torch.float32"),
         ({"stored": MXFP4, "load_format": "sharded_state"}, "the load format is sharded_state"),
         ({"stored": MXFP4, "weight_transfer_config": {"backend": "nccl"}}, None),

@@ -63,6 +63,23 @@ def test_graphs_follow_a_reload_and_no_kernel_loads_late(launch, tmp_path, forma
         assert_matches(model, outputs)
 
 
+def test_block_fp8_is_as_close_to_float32_as_stock_and_no_kernel_loads_late(launch, tmp_path):
+    """Prefill rounds its activations, and decode does not. Stock vLLM takes only whole blocks."""
+    model = random_model(
+        "deepseek_v3", num_attention_heads=16, num_key_value_heads=16, moe_intermediate_size=384
+    )
+    folder, step = save(model, tmp_path / "model", "fp8", "fp8_block"), generating(*LENGTHS)
+    waits = launch(folder, [step], count_kernels=True), launch(folder, [step], {"MOEYARD_VLLM": ""})
+    result, stock_result = (wait() for wait in waits)
+    for part in ("experts in 2", "linear in 18"):
+        assert f"{part} layers (fp8_block as stored" in result["line"]
+    assert result["kernels"]["after"] == result["kernels"]["ready"]
+    (ours,), (stock,) = result["outputs"], stock_result["outputs"]
+    our_error, stock_error = (distance(each, replayed(model, each)) for each in (ours, stock))
+    print(f"from float32: stock {stock_error:.4f}, ours {our_error:.4f}")
+    assert our_error < 1.5 * stock_error
+
+
 def test_vllm_sizes_the_cache_and_no_kernel_loads_late(launch, tmp_path):
     """To size it, vLLM captures graphs on a small cache before our attention has warmed up."""
     model = random_model("deepseek_v3")

@@ -61,6 +61,7 @@ _MX = {
     "scale_dtype": "torch.uint8",
 }
 _FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
+_NVFP4 = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
 _COMPRESSED_TENSORS = {
     "mxfp4": ("mxfp4-pack-quantized", _MX | {"num_bits": 4}, _MX | {"num_bits": 4, "dynamic": True}),
     "mxfp8": ("mxfp8-quantized", _MX | {"num_bits": 8}, None),
@@ -69,7 +70,16 @@ _COMPRESSED_TENSORS = {
         _FP8 | {"strategy": "channel"},
         _FP8 | {"strategy": "token", "dynamic": True},
     ),
+    "fp8_tensor": ("float-quantized", _FP8 | {"strategy": "tensor"}, _FP8 | {"strategy": "tensor"}),
+    "fp8_block": (
+        "float-quantized",
+        _FP8 | {"strategy": "block", "block_structure": [128, 128]},
+        _FP8 | {"strategy": "group", "group_size": 128, "dynamic": True},
+    ),
+    "nvfp4": ("nvfp4-pack-quantized", _NVFP4, _NVFP4 | {"dynamic": "local"}),
+    "int4": ("pack-quantized", {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32}, None),
 }
+_MODELOPT = {"nvfp4": "NVFP4", "fp8_tensor": "FP8", "fp8_row": "FP8_PER_CHANNEL_PER_TOKEN"}
 
 
 def small_config(family, **settings):
@@ -92,7 +102,7 @@ def random_model(family, seed=0, **settings):
 
 
 def save(model, folder, stored=None, format="mxfp4"):
-    """`stored` is None for 16-bit weights, or "compressed-tensors", "quark" or "gpt-oss"."""
+    """`stored` is None for 16-bit weights, or a `quant_method`, or "gpt-oss"."""
     model.save_pretrained(folder)
     if stored is None:
         return folder
@@ -102,9 +112,8 @@ def save(model, folder, stored=None, format="mxfp4"):
             q = my.quantize(tensor.mT.contiguous(), "mxfp4")
             tensors |= {f"{name}_blocks": q.data.unflatten(-1, (-1, 16)), f"{name}_scales": q.scales}
         elif stored != "gpt-oss" and _is_quantized(name):
-            q = _exactly(tensor, format)
-            suffix = "_packed" if (stored, format) == ("compressed-tensors", "mxfp4") else ""
-            tensors |= {name + suffix: q.data, f"{name}_scale": q.scales}
+            parts = stored_tensors(_exactly(tensor, format), stored, format)
+            tensors |= {name.removesuffix("weight") + suffix: part for suffix, part in parts.items()}
         else:
             tensors[name] = tensor
     save_file(tensors, folder / "model.safetensors")
@@ -113,6 +122,29 @@ def save(model, folder, stored=None, format="mxfp4"):
         json.dumps(config | {"quantization_config": quantization_settings(stored, format)})
     )
     return folder
+
+
+def stored_tensors(q, stored, format):
+    """One matrix, by the ends of its tensors' names. "fp8_tensor" is fp8_row with one scale for all rows."""
+    is_compressed = stored == "compressed-tensors"
+    data_name = "weight_packed" if is_compressed and format.endswith("4") else "weight"
+    tensors = {data_name: q.data, "weight_scale": q.scales}
+    if format == "fp8_tensor":
+        tensors |= {"weight_scale": q.scales[0, 0].clone(), "input_scale": torch.tensor(0.02)}
+    elif format == "int4":
+        tensors |= {data_name: q.data.view(torch.int32), "weight_shape": torch.tensor(q.shape)}
+    elif format == "nvfp4" and is_compressed:
+        tensors |= {
+            "weight_global_scale": 1 / q.global_scale.view(1),
+            "input_global_scale": torch.tensor([50.0]),
+        }
+    elif format == "nvfp4":
+        tensors |= {"weight_scale_2": q.global_scale.view(()), "input_scale": torch.tensor(0.02)}
+    elif (stored, format) == ("fp8", "fp8_block"):
+        tensors["weight_scale_inv"] = tensors.pop("weight_scale")
+    elif (stored, format) == ("modelopt", "fp8_row"):
+        tensors["weight_scale"] = q.scales.flatten()
+    return tensors
 
 
 def add_draft_layer(folder):
@@ -184,6 +216,16 @@ def _is_quantized(name):
 
 
 def _exactly(tensor, format):
+    """Scales are powers of two. Those that the format leaves free are drawn, so that no two can be swapped."""
+    if format == "nvfp4":
+        q, factor = my.quantize(tensor, "mxfp4"), 2.0 ** -torch.randint(6, 10, ())
+        scales = (q.scales.float() - 127).exp2().repeat_interleave(2, -1) / factor
+        return my.QuantizedTensor(q.data, scales.to(torch.float8_e4m3fn), format, global_scale=factor)
+    if format == "fp8_block":
+        scales = my.quantize(tensor, format).scales.log2().ceil()
+        scales = (scales + torch.randint_like(scales, 3)).exp2()
+        each = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[: len(tensor), : tensor.shape[1]]
+        return my.QuantizedTensor((tensor / each).to(torch.float8_e4m3fn), scales, format)
     if format != "fp8_row":
         return my.quantize(tensor, format, rule="rceil")
     scales = (tensor.float().abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
@@ -193,6 +235,12 @@ def _exactly(tensor, format):
 def quantization_settings(stored, format):
     if stored == "gpt-oss":
         return {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
+    if stored == "fp8" and format == "fp8_block":
+        return {"quant_method": stored, "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    if stored == "fp8":
+        return {"quant_method": stored, "activation_scheme": "static"}
+    if stored == "modelopt":
+        return {"quant_method": stored, "quant_algo": _MODELOPT[format], "ignore": ["lm_head"]}
     if stored == "compressed-tensors":
         name, weights, inputs = _COMPRESSED_TENSORS[format]
         group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}

@@ -19,7 +19,7 @@ def kernels_loaded(worker):
 def reverse_experts(model):
     """Moves experts as load balancing does, and their routers' rows with them."""
     for name, layer in model.named_modules():
-        if name.endswith(("routed_experts", "mlp.router")):
+        if name.endswith(("routed_experts", "mlp.router", "mlp.gate")):
             for rows in layer.get_expert_weights() if name.endswith("experts") else layer.parameters():
                 rows.data.copy_(rows.flip(0))
 

@@ -11,8 +11,11 @@ vllm.platforms.current_platform = PlainTorchPlatform()  # before the modules tha
 from vllm import distributed  # noqa: E402
 from vllm.config import set_current_vllm_config  # noqa: E402
 from vllm.engine.arg_utils import EngineArgs  # noqa: E402
+from vllm.model_executor import parameter  # noqa: E402
+from vllm.model_executor.layers import linear  # noqa: E402
 from vllm.model_executor.layers.attention import MLAAttention  # noqa: E402
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory  # noqa: E402
+from vllm.model_executor.layers.fused_moe import config as moe_config  # noqa: E402
 from vllm.model_executor.layers.linear import ColumnParallelLinear  # noqa: E402
 from vllm.utils.torch_utils import set_default_torch_dtype  # noqa: E402
 
@@ -46,6 +49,12 @@ class Worker:
     def experts(self, prefix="model.layers.1.mlp.experts", **options):
         options |= {"quant_config": self.config.quant_config, "prefix": prefix}
         return FusedMoEFactory(EXPERTS, TOP_K, HIDDEN, INNER, **options).routed_experts
+
+    def pose_as_rank(self, monkeypatch, rank, ranks):
+        """Layers built after this hold one tensor-parallel rank's shard."""
+        for module in (linear, parameter, moe_config):
+            monkeypatch.setattr(module, "get_tensor_model_parallel_rank", lambda: rank)
+            monkeypatch.setattr(module, "get_tensor_model_parallel_world_size", lambda: ranks, raising=False)
 
     def linear(self, prefix="model.layers.0.mlp.up_proj"):
         return ColumnParallelLinear(HIDDEN, 64, False, quant_config=self.config.quant_config, prefix=prefix)

@@ -30,7 +30,8 @@ def vllm(
     weights: Annotated[
         str | None,
         typer.Option(
-            help="mxfp4 (experts), or as-configured. The default is mxfp4 unless the config is quantized."
+            help="mxfp4 (experts), fp8_block (experts and dense layers, as in DeepSeek-V3), or "
+            "as-configured. The default is mxfp4 unless the config is quantized."
         ),
     ] = None,
     parts: Annotated[str, typer.Option(help="The value of MOEYARD_VLLM on our side.")] = "1",
@@ -44,6 +45,7 @@ def vllm(
     cases = [presets.Case(*positive_sizes(text, "BATCH,CONTEXT")) for text in case or []] or presets.CASES
     weights = weights or ("as-configured" if config.get("quantization_config") else "mxfp4")
     check_choice("--weights", weights, presets.WEIGHTS)
+    config = config | presets.STORED.get(weights, {})
     options = presets.WEIGHTS[weights] | _parsed(engine_options)
     if not switch.parse_parts(parts, "--parts"):
         raise ValueError(f"--parts is {parts!r}, which turns on nothing")

@@ -1,5 +1,6 @@
 """One side of the benchmark: a vLLM engine with random weights, in a process of its own."""
 
+import math
 import os
 import random
 import time
@@ -9,10 +10,14 @@ from typing import Any
 
 import torch
 
+from moeyard.integrations.vllm.wrapping import around
 from moeyard.runtime.arithmetic import ceil_div
+from moeyard.runtime.checks import FLOAT_DTYPES
 
 _SHORT, _LONG = 8, 136  # tokens to generate: the difference in time is that of the steps between
 MOST_NEW_TOKENS = _LONG
+_RANDOM_E4M3_SIZE = 100  # the root mean square of vLLM's random codes
+_GAIN = 1.5  # of a matrix, at which the layers move the logits, but their rounding does so only a little
 _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # so that this process can reach the weights
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
@@ -37,6 +42,7 @@ class Engine:
     def __init__(self, options: dict[str, Any]) -> None:
         from vllm import LLM
 
+        _fix_the_scales()
         self._llm = LLM(load_format="dummy", skip_tokenizer_init=True, **options)
         self._llm.apply_model(_spread_the_routing)
         self._vocabulary = self._llm.model_config.get_vocab_size()
@@ -85,6 +91,24 @@ class Engine:
             temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, **options
         )
         return self._llm.generate(prompts, greedy, use_tqdm=False)
+
+
+def _fix_the_scales() -> None:
+    """vLLM's random scales follow their parameter's shape, in which the sides may differ."""
+    from vllm.model_executor.model_loader import dummy_loader
+
+    @around(dummy_loader.DummyModelLoader, "load_weights")
+    def load_weights(original: Any, loader: Any, model: torch.nn.Module, config: Any) -> None:
+        original(loader, model, config)
+        scale = _GAIN / (_RANDOM_E4M3_SIZE * math.sqrt(config.get_hidden_size()))
+        for name, weight in model.named_parameters():
+            method = getattr(model.get_submodule(name.rpartition(".")[0]), "quant_method", None)
+            if method is None or method.uses_meta_device:  # or its scales are those of its own values
+                continue
+            if "weight_global_scale" in name:  # it divides
+                weight.data.fill_(1 / scale)
+            elif "weight_scale" in name and weight.dtype in (*FLOAT_DTYPES, torch.float8_e4m3fn):
+                weight.data.fill_(1 if weight.itemsize == 1 else scale)
 
 
 @torch.no_grad()

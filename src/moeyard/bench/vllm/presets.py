@@ -71,5 +71,17 @@ WEIGHTS: dict[str, dict[str, Any]] = {
         "quantization_config": {"moe": {"weight": "mxfp4", "activation": None}},
         "moe_backend": "humming",
     },
+    "fp8_block": {},
     "as-configured": {},
+}
+# What those that a checkpoint holds add to the model's config.
+STORED: dict[str, dict[str, Any]] = {
+    "fp8_block": {
+        "quantization_config": {
+            "quant_method": "fp8",
+            "fmt": "e4m3",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [128, 128],
+        }
+    },
 }

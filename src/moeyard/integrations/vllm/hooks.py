@@ -55,15 +55,17 @@ def _hook_weights() -> None:
     def linear_method(original: Any, config: Any, layer: Any, prefix: str) -> Any:
         return _offer("linear", prefix, linear.method_for, config, layer) or original(config, layer, prefix)
 
-    @around(routed_experts, "resolve_quant_method")
-    def experts_method(original: Any, config: Any, layer: Any, prefix: str) -> Any:
-        return _offer("experts", prefix, experts.method_for, config, layer) or original(config, layer, prefix)
+    @around(routed_experts.RoutedExperts, "_get_quant_method")
+    def experts_method(original: Any, layer: Any, prefix: str, config: Any, moe: Any) -> Any:
+        ours = _offer("experts", prefix, experts.method_for, config, layer)
+        return ours or original(layer, prefix, config, moe)
 
     @around(direct, "direct_reload_refusal")
     def why_not_direct(original: Any, config: Any) -> str | None:
         """A direct reload writes a checkpoint's bytes over the packed ones. vLLM's other way suits us."""
-        serving = _loading.get()
-        packs = serving and config.quant_config and {"experts", "linear"} & set(serving.parts)
+        parts = serving.parts if (serving := _loading.get()) else ()
+        packs = config.quant_config and {"experts", "linear"} & set(parts)
+        packs = packs or ("experts" in parts and config.model_config.is_moe)
         return "moeyard's packed weights" if packs else original(config)
 
     @around(inplace, "reload_weights_from_iterator")

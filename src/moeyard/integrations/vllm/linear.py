@@ -1,20 +1,27 @@
 """The part `linear`: vLLM's quantized linear layers on `gemm`."""
 
+import functools
 import weakref
 from typing import Any
 
 import torch
-from vllm import envs
 from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_loader_v2_supported_method
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
-from vllm.model_executor.parameter import ChannelQuantScaleParameter, ModelWeightParameter
+from vllm.model_executor.parameter import (
+    BlockQuantScaleParameter,
+    ChannelQuantScaleParameter,
+    ModelWeightParameter,
+    PerTensorScaleParameter,
+)
+from vllm.model_executor.utils import copy_weight_
 from vllm.utils.torch_utils import direct_register_custom_op
 
 from moeyard import gemm, quantize
-from moeyard.formats.numbers import FORMATS, MX_BLOCK
-from moeyard.integrations.vllm.matrix import Matrix, rounded_rows, with_columns
-from moeyard.integrations.vllm.schemes import Scheme, scheme_of
+from moeyard.formats.numbers import MX_BLOCK
+from moeyard.integrations.vllm.matrix import Matrix, checked, rounded_rows, with_columns
+from moeyard.integrations.vllm.schemes import scheme_of
 from moeyard.integrations.vllm.serving import Serving
+from moeyard.integrations.vllm.storage import Scheme
 from moeyard.runtime.arithmetic import round_up
 
 MOST_EXPECTED_ROWS = 4096  # more rows take the same kernel
@@ -30,9 +37,8 @@ def method_for(serving: Serving, config: Any, layer: Any) -> "MoeyardLinearMetho
 @register_weight_loader_v2_supported_method
 class MoeyardLinearMethod(LinearMethodBase):
     def __init__(self, scheme: Scheme) -> None:
-        self.scheme, self.matrix = scheme, Matrix(scheme)
+        self.scheme = scheme
         self.uses_meta_device = scheme.online_rule is not None
-        self._batch_invariant = envs.VLLM_BATCH_INVARIANT
 
     def create_weights(
         self,
@@ -47,21 +53,29 @@ class MoeyardLinearMethod(LinearMethodBase):
         self._rows, own = sum(output_partition_sizes), input_size_per_partition
         layer.logical_widths = output_partition_sizes
         layer.input_size_per_partition, layer.output_size_per_partition = own, self._rows
-        has_stored_blocks = FORMATS[self.scheme.format].block is not None and not self.uses_meta_device
-        loader, columns, before = attributes["weight_loader"], own, 0
-        if has_stored_blocks and own % MX_BLOCK:
-            # This shard cuts blocks. It holds them whole, and its input gets zeros for the rest of them.
-            start = layer.tp_rank * own if own < input_size else 0
-            before, columns = start % MX_BLOCK, round_up(start % MX_BLOCK + own, MX_BLOCK)
-            loader = _window_loader(start - before, input_size)
-        self.columns = round_up(columns, MX_BLOCK)
-        self._padding = before, self.columns - own - before
-        for name, tensor in self.matrix.stored_tensors((self._rows, columns), params_dtype).items():
-            if tensor.dtype == torch.float32:
-                parameter = ChannelQuantScaleParameter(data=tensor, output_dim=0, weight_loader=loader)
-            else:
-                parameter = ModelWeightParameter(data=tensor, input_dim=1, output_dim=0, weight_loader=loader)
-            layer.register_parameter(name, parameter)
+        block_rows = self.scheme.record.block_rows
+        # A last block may be short, if no other rank has the rest of it.
+        inner_parts = output_partition_sizes[: -1 if self._rows == output_size else None]
+        if any(rows % block_rows for rows in inner_parts):
+            self.scheme = self.scheme._replace(format="fp8_group")
+        format, self.matrix = self.scheme.record, Matrix(self.scheme, output_partition_sizes)
+        if format.has_fp32_block_scales and not self.uses_meta_device:
+            layer.weight_block_size = [format.block_rows, format.block]  # vLLM's loaders read it
+
+        # A shard that cuts blocks holds them whole, and its input gets zeros for the rest of them.
+        start = layer.tp_rank * own if own < input_size else 0
+        block = 1 if self.uses_meta_device else format.block or 1
+        held = range(start - start % block, min(round_up(start + own, block), input_size))
+        self.columns = round_up(len(held), MX_BLOCK)
+        self._padding = start - held.start, self.columns - (start - held.start) - own
+        window = held if own % block and own < input_size else None
+        for name, tensor in self.matrix.stored_tensors((), len(held), params_dtype).items():
+            loader = attributes["weight_loader"]
+            if self.scheme.is_stored_quantized:
+                loader = _loader(layer, self.scheme, name, loader, block_rows // format.block_rows, window)
+            layer.register_parameter(
+                name, _parameter_class(self.scheme, name)(data=tensor, weight_loader=loader)
+            )
         if self.uses_meta_device:
             initialize_online_processing(layer)
 
@@ -80,23 +94,49 @@ class MoeyardLinearMethod(LinearMethodBase):
         return y.view(*x.shape[:-1], self._rows)
 
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """It runs inside the operator, so a compiled graph keeps no choice that follows the count of rows."""
         assert self.matrix.packed is not None
-        format = self.scheme.activation_format
+        rows = min(rounded_rows(len(x)), MOST_EXPECTED_ROWS)
+        format = self.scheme.activation_format(rows)
         return gemm(
             x if format is None else quantize(x, format),
             self.matrix.packed,
             bias=None if bias is None else bias.data,
-            expected_rows=min(rounded_rows(len(x)), MOST_EXPECTED_ROWS),
+            expected_rows=rows,
             out_dtype=x.dtype,
-            batch_invariant=self._batch_invariant,
+            batch_invariant=self.scheme.batch_invariant,
         )
 
 
-def _window_loader(start: int, whole: int) -> Any:
-    """Loads a run of columns, which starts at element `start` of rows with `whole` elements."""
+def _parameter_class(scheme: Scheme, name: str) -> Any:
+    """It tells vLLM's loaders how to cut the tensor into shards, and how to join a fused layer's parts."""
+    if name in scheme.scalar_names:
+        return PerTensorScaleParameter
+    if name == scheme.scale_name and scheme.record.has_row_scale:
+        return functools.partial(ChannelQuantScaleParameter, output_dim=0)
+    is_block_scale = name == scheme.scale_name and scheme.record.block_rows > 1
+    kind = BlockQuantScaleParameter if is_block_scale else ModelWeightParameter
+    return functools.partial(kind, input_dim=1, output_dim=0)
 
-    def load(param: torch.Tensor, loaded_weight: torch.Tensor) -> None:
-        param.data.copy_(loaded_weight.narrow(1, start * loaded_weight.shape[1] // whole, param.shape[1]))
+
+def _loader(layer: Any, scheme: Scheme, name: str, original: Any, repeats: int, window: range | None) -> Any:
+    """vLLM's loader for one tensor. Each stored scale serves `repeats` rows, and `window` has our columns."""
+    format, full_name = scheme.record, f"{layer.prefix}.{name}"
+    most_rows, columns = layer.output_size, layer.input_size
+    is_scales = name == scheme.scale_name and not scheme.is_per_tensor
+    weak_original = weakref.WeakMethod(original)  # vLLM keeps loaders for as long as their layer lives
+
+    def load(param: torch.Tensor, loaded_weight: torch.Tensor, *shard: Any, **named: Any) -> None:
+        loaded = checked(scheme, full_name, param, loaded_weight, columns)
+        if is_scales and format.has_row_scale:
+            loaded = loaded.reshape(-1, 1)
+        elif is_scales and repeats > 1:
+            loaded = loaded.repeat_interleave(repeats, dim=0)[:most_rows]
+        if window is None or name in scheme.scalar_names:
+            weak_original()(param, loaded, *shard, **named)  # type: ignore[misc]
+            return
+        first = format.scale_width(window.start) if is_scales else window.start * loaded.shape[1] // columns
+        copy_weight_(param.data, loaded.narrow(1, first, param.shape[1]))
 
     return load
 

@@ -1,80 +1,140 @@
 """One weight of a vLLM layer: first the parameters that a checkpoint fills, and then its packed form."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from moeyard import PackedWeight, QuantizedTensor, pack_weight, quantize
-from moeyard.formats.numbers import MX_BLOCK, format_named
-from moeyard.integrations.vllm.schemes import Scheme
+from moeyard.formats.elements import INT4
+from moeyard.formats.numbers import MX_BLOCK
+from moeyard.integrations.vllm.storage import SHAPE_NAME, Scheme
+from moeyard.matmul.weight import Weight
 from moeyard.runtime.arithmetic import round_up
+
+# vLLM looks for a `weight`, and takes one of bytes as opaque.
+_PACKED_NAMES = ("weight", "packed_scales", "row_tops", "global_scales")
 
 
 class Matrix:
     packed: PackedWeight | None = None
 
-    def __init__(self, scheme: Scheme, prefix: str = "") -> None:
-        self._scheme = scheme
-        self._stored_names = [prefix + scheme.data_name, f"{prefix}weight_scale"]
-        # vLLM looks for a `weight`, and takes one of bytes as opaque.
-        self._packed_names = [f"{prefix}weight", f"{prefix}packed_scales", f"{prefix}row_tops"]
+    def __init__(self, scheme: Scheme, parts: Sequence[int], prefix: str = "") -> None:
+        """`parts` has the rows of each of the checkpoint's matrices that this one joins."""
+        self._scheme, self._parts, self._prefix = scheme, parts, prefix
 
-    def stored_tensors(self, shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, torch.Tensor]:
-        """What the loader fills, by name. 16-bit weights get their memory only while their layer loads."""
-        data_name, scales_name = self._stored_names
-        if self._scheme.online_rule:
-            return {data_name: torch.empty(shape, dtype=dtype, device="meta")}
-        format, (*rows, columns) = format_named(self._scheme.format), shape
-        return {
-            data_name: torch.zeros(*rows, format.data_width(columns), dtype=format.data_dtype),
-            scales_name: torch.zeros(*rows, format.scale_width(columns), dtype=format.scale_dtype),
+    def stored_tensors(
+        self, experts: tuple[int, ...], columns: int, dtype: torch.dtype
+    ) -> dict[str, torch.Tensor]:
+        """What the loader fills, by the checkpoint's names and in the shapes that vLLM's loaders expect."""
+        scheme, format = self._scheme, self._scheme.record
+        *rows, _ = shape = *experts, sum(self._parts), columns
+        if scheme.online_rule:  # they get their memory only while their layer loads
+            return {scheme.data_name: torch.empty(shape, dtype=dtype, device="meta")}
+        word = torch.int32 if format.element is INT4 else format.data_dtype
+        tensors = {
+            scheme.data_name: torch.zeros(*rows, format.data_width(columns) // word.itemsize, dtype=word)
         }
+        if format.scale is not None:
+            tensors[scheme.scale_name] = torch.zeros(format.scale_shape(shape), dtype=format.scale_dtype)
+        scalars = experts if experts and len(self._parts) == 1 else (*experts, len(self._parts))
+        return tensors | {name: torch.zeros(scalars, dtype=torch.float32) for name in scheme.scalar_names}
 
     def is_packed(self, layer: Any) -> bool:
         """vLLM may ask twice for a layer to be processed. A reload gives it stored parameters again."""
-        return hasattr(layer, self._packed_names[-1])
+        return hasattr(layer, f"{self._prefix}row_tops")
 
-    def stored(self, layer: Any) -> QuantizedTensor:
-        """The loaded weight. 16-bit values are padded to whole blocks, and quantized."""
-        data, scales = (getattr(layer, name, None) for name in self._stored_names)
-        assert data is not None
-        if rule := self._scheme.online_rule:
-            values = padded(data.data, -1, round_up(data.shape[-1], MX_BLOCK))
-            return quantize(values, self._scheme.format, rule=rule)
-        assert scales is not None
-        return QuantizedTensor(data.data, scales.data, self._scheme.format)
+    def stored(self, layer: Any) -> Weight:
+        """The loaded weight. Values that are to be quantized are padded to whole blocks first."""
+        scheme = self._scheme
 
-    def pack(self, layer: Any, weight: QuantizedTensor) -> PackedWeight:
+        def loaded(name: str) -> torch.Tensor:
+            values = getattr(layer, self._prefix + name).data
+            return self._for_each_row(values, data.shape[:-2]) if name in scheme.scalar_names else values
+
+        data = loaded(scheme.data_name)
+        if rule := scheme.online_rule:
+            return quantize(padded(data, -1, round_up(data.shape[-1], MX_BLOCK)), scheme.format, rule=rule)
+        if scheme.record.scale is None:
+            return data
+        factors = loaded(scheme.global_scale_name) if scheme.global_scale_name else None
+        if factors is not None and scheme.global_scale_divides:
+            factors = factors.reciprocal().masked_fill(factors == 0, 0)  # nothing is loaded into padding
+        codes, scales = data.view(torch.uint8), loaded(scheme.scale_name)
+        return QuantizedTensor(codes, scales, scheme.record.name, global_scale=factors)
+
+    def pack(self, layer: Any, weight: Weight) -> PackedWeight:
         """A reload writes in place, since graphs hold the addresses."""
         if self.packed is None:
             self.packed = pack_weight(weight)
         else:
             self.packed.update(weight)
-        for name in self._stored_names:
-            if hasattr(layer, name):
-                delattr(layer, name)
+        for name in (self._scheme.data_name, self._scheme.scale_name, *self._scheme.scalar_names):
+            if hasattr(layer, self._prefix + name):
+                delattr(layer, self._prefix + name)
         # As parameters they are counted as weights, and load balancing moves their experts between ranks.
-        for name, tensor in zip(self._packed_names, self.packed.tensors, strict=True):
+        for name, tensor in zip(_PACKED_NAMES, self.packed.tensors, strict=False):
             if tensor.numel():
-                layer.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
+                layer.register_parameter(self._prefix + name, torch.nn.Parameter(tensor, requires_grad=False))
         return self.packed
+
+    def _for_each_row(self, scalars: torch.Tensor, experts: torch.Size) -> torch.Tensor:
+        by_part = scalars.reshape(*experts, len(self._parts), 1)
+        return by_part.repeat_interleave(torch.tensor(self._parts, device=scalars.device), dim=-2)
+
+
+def checked(
+    scheme: Scheme, name: str, param: torch.Tensor, loaded: torch.Tensor, columns: int
+) -> torch.Tensor:
+    """A checkpoint's tensor, as `param` takes it. vLLM's loaders would cast any dtype without a word.
+
+    `name` ends in the checkpoint's name for it, and `columns` is the width of the whole matrix.
+    """
+    if name.endswith(SHAPE_NAME):
+        if (stored := int(loaded[-1])) != columns:
+            raise ValueError(f"{name} gives {stored} columns, but the model's config gives {columns}")
+        return loaded[-1]
+    if name.endswith(scheme.data_name):
+        if loaded.itemsize != param.itemsize:
+            raise ValueError(
+                f"{name} is {loaded.dtype}, but the quantization config says {scheme.record.name}"
+            )
+    elif name.endswith(scheme.scale_name) and loaded.dtype != param.dtype:
+        if scheme.record.has_fp32_block_scales:  # bytes are powers of two
+            return (loaded.view(torch.float8_e8m0fnu) if loaded.dtype == torch.uint8 else loaded).float()
+        if scheme.record.is_rounded_to_scale and not torch.equal(
+            loaded.to(param.dtype).float(), loaded.float()
+        ):
+            raise ValueError(
+                f"{name} is {loaded.dtype}, and does not fit the {param.dtype} that the model's config gives; "
+                "leave experts and linear out of MOEYARD_VLLM, and vLLM will round it"
+            )
+    return loaded
+
+
+def size_step(scheme: Scheme) -> int:
+    """A run of columns that starts at a multiple of this cuts no block."""
+    return math.lcm(MX_BLOCK, scheme.record.block or 1)
 
 
 def padded(tensor: torch.Tensor, axis: int, length: int) -> torch.Tensor:
-    """With zeros at the end of `axis`, which are zeros in every format.
+    """With zeros at the end of `axis`. With a scale of such bytes, they are zeros in every format.
 
     It must not call `copy_`: vLLM counts what a loader copies, and ends a layer's load when that fills it.
     """
-    if (own := tensor.shape[axis]) == length:
+    if (own := tensor.shape[axis]) >= length:
         return tensor
     later_axes = tensor.dim() - 1 - axis % tensor.dim()
     return torch.nn.functional.pad(tensor, (0, 0) * later_axes + (0, length - own))
 
 
-def with_columns(weight: QuantizedTensor, columns: int) -> QuantizedTensor:
-    format = format_named(weight.format)
-    data = padded(weight.data, -1, format.data_width(columns))
-    return QuantizedTensor(data, padded(weight.scales, -1, format.scale_width(columns)), weight.format)
+def with_columns(weight: Weight, columns: int) -> Weight:
+    if isinstance(weight, torch.Tensor):
+        return padded(weight, -1, columns)
+    data = padded(weight.data, -1, weight.record.data_width(columns))
+    scales = padded(weight.scales, -1, weight.record.scale_width(columns))
+    return QuantizedTensor(data, scales, weight.format, global_scale=weight.global_scale)
 
 
 def rounded_rows(rows: int) -> int:

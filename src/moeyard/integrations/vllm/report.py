@@ -46,7 +46,7 @@ def _roles(layer: Any) -> Iterator[tuple[str, str, str | None, str]]:
     method = getattr(layer, "quant_method", None)
     scheme = str(method.scheme) if isinstance(method, MoeyardMoEMethod | MoeyardLinearMethod) else None
     if isinstance(layer, RoutedExperts):
-        yield "experts", layer.layer_name, scheme, NOT_QUANTIZED
+        yield "experts", layer.layer_name, scheme, "the model picks its own method"
         ep = layer.moeyard_ep
         if ep and layer.quant_method.is_monolithic:
             raise RuntimeError(

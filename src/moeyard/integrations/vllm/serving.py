@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm.model_executor.model_loader.utils import get_model_cls
+from vllm.platforms import current_platform
 
 from moeyard import ExpertParallel
 
 # Of the packages in `vllm.models`, these reach their weights only through the layers' methods.
 _PLAIN_MODELS = ("deepseek_v32", "minicpm5_moe", "mistral", "qwen3_5")
+_PLAIN_EXPERTS = ("deepseek_v4",)  # and these their experts, but for their code for AMD's GPUs
 
 
 class Declined(Exception):
@@ -26,7 +28,7 @@ class Serving:
     def require(self, part: str) -> None:
         if part not in self.parts:
             raise Declined("not in MOEYARD_VLLM")
-        if part != "attention" and self._model_has_own_kernels:
+        if part != "attention" and self._own_packages - self._plain_packages(part):
             raise Declined("this model's code has kernels of its own, which may read the weights")
 
     def refuse_known_faults(self, layers: list[Any]) -> None:
@@ -45,9 +47,15 @@ class Serving:
             )
 
     @functools.cached_property
-    def _model_has_own_kernels(self) -> bool:
+    def _own_packages(self) -> set[str]:
+        """Those of `vllm.models` that the model's class comes from."""
         paths = (each.__module__.split(".") for each in get_model_cls(self.config.model_config).__mro__)
-        return any(path[:2] == ["vllm", "models"] and path[2] not in _PLAIN_MODELS for path in paths)
+        return {path[2] for path in paths if path[:2] == ["vllm", "models"]}
+
+    @staticmethod
+    def _plain_packages(part: str) -> set[str]:
+        takes_experts = part != "linear" and not current_platform.is_rocm()
+        return {*_PLAIN_MODELS, *_PLAIN_EXPERTS * takes_experts}
 
 
 def decline_if(objections: dict[str, object]) -> None:

@@ -23,9 +23,9 @@ def warm_weights(serving: Serving, layers: list[Any]) -> None:
     for layer in layers:
         method = getattr(layer, "quant_method", None)
         if isinstance(method, MoeyardMoEMethod):
-            assert method.experts is not None
-            weights, _, _, *options = method.experts.description()
-            kind = *map(_kind_of, weights), *options, method.moe.has_bias, method.moe.experts_per_token
+            weights, _, _, *options = method.experts_for(1).description()
+            options += method.scheme, method.moe.has_bias, method.moe.experts_per_token
+            kind = *map(_kind_of, weights), *options
             kinds.setdefault(kind, _expert_calls(serving, layer))
         elif isinstance(method, MoeyardLinearMethod):
             assert method.matrix.packed is not None
@@ -51,7 +51,7 @@ def _run(serving: Serving, kinds: dict[object, Calls]) -> None:
 
 
 def _kind_of(weight: PackedWeight) -> object:
-    return weight.format, weight.shape, weight.scale_range.rounded_up()
+    return weight.record, weight.shape, weight.scale_range.rounded_up()
 
 
 def _expert_calls(serving: Serving, layer: Any) -> Calls:
