@@ -147,6 +147,15 @@ def test_online_quantization_with_small_pages_and_a_reload(launch, deepseek, tmp
     assert_matches(other, result["outputs"][1])
 
 
+def test_16_bit_experts_of_another_family_and_a_reload(launch, tmp_path):
+    models, step = [random_model("glm4_moe", seed) for seed in (0, 1)], generating(5, 40)
+    first, second = (save(model, tmp_path / str(index)) for index, model in enumerate(models))
+    result = launch(first, [step, {"reload": str(second)}, step])()
+    assert result["line"].startswith("serves experts in 2 layers (bf16 as stored, 16-bit activations).")
+    for model, outputs in zip(models, result["outputs"], strict=True):
+        assert_matches(model, outputs)
+
+
 def test_fp8_rows_alone_while_attention_is_off(launch, deepseek, tmp_path):
     folder = save(deepseek, tmp_path / "model", "compressed-tensors", "fp8_row")
     result = launch(folder, [generating(5, 40)], {"MOEYARD_VLLM": "experts,linear"})()

@@ -179,6 +179,41 @@ def test_only_many_rows_are_rounded_to_fp8_and_never_in_invariant_mode(
         assert apart == 0 if is_invariant else LAYER_LIMIT < apart < 2 * FP8_LIMIT
 
 
+def test_deepseek_v4_gets_our_experts_with_their_limit_and_keeps_its_linear_layers(start_worker, offer):
+    settings = quantization_settings("fp8", "fp8_block") | {"quant_method": "deepseek_v4_fp8"}
+    worker = start_worker(settings)
+    worker.serving._own_packages = {"deepseek_v4"}  # vLLM refuses its sparse attention on a CPU
+    assert "kernels of its own" in offer("linear", worker, worker.linear)
+    layer = worker.experts(swiglu_limit=0.5, ckpt_names=("w1", "w2", "w3"))
+    torch.manual_seed(0)
+    shapes = {"w1": (INNER, HIDDEN), "w3": (INNER, HIDDEN), "w2": (HIDDEN, INNER)}
+    found = {
+        key: my.quantize(torch.randn(shapes[key[1]]) / 16, "mxfp4")
+        for key in itertools.product(range(8), shapes)
+    }
+    for (expert, part), q in found.items():
+        stored = {"weight": q.data.view(torch.int8), "weight_scale": q.scales.view(torch.float8_e8m0fnu)}
+        assert (
+            len(list(layer.load_weights((f"{expert}.{part}.{name}", t) for name, t in stored.items()))) == 2
+        )
+    layer.quant_method.process_weights_after_loading(layer)
+    gate, up, down = (torch.stack([found[e, part].dequantize() for e in range(8)]) for part in shapes)
+    x = torch.randn(8, HIDDEN, 1, dtype=torch.bfloat16)
+    expected = down @ (F.silu((gate @ x.float()).clamp(max=0.5)) * (up @ x.float()).clamp(-0.5, 0.5))
+    assert worst_row_error(through_experts(layer, x[..., 0]), expected[..., 0]) < LAYER_LIMIT
+
+
+def test_16_bit_experts_are_converted_only_on_request(start_worker):
+    worker = start_worker(quantization="fp8_per_block", quantization_config={"ignore": ["re:.*layers.2.*"]})
+    plain, converted = worker.experts("model.layers.2.mlp.experts"), worker.experts()
+    assert str(plain.quant_method.scheme) == "bf16 as stored, 16-bit activations"
+    torch.manual_seed(0)
+    tensors, (_, _, down) = random_experts(None, "bf16")
+    load(converted, tensors)
+    held = values_of(converted.quant_method.experts_for(1).down.packed)
+    assert torch.equal(held[..., :INNER], my.quantize(down.bfloat16(), "fp8_block").dequantize(torch.float64))
+
+
 def test_the_sparse_indexer_can_dequantize_a_layer_that_we_built(start_worker):
     worker = start_worker(quantization_settings("fp8", "fp8_block"))
     from vllm.model_executor.layers.quantization.dequant_linear import _dequantize
@@ -196,9 +231,15 @@ def test_the_sparse_indexer_can_dequantize_a_layer_that_we_built(start_worker):
             "fp8_block",
             "0.up_proj.weight",
             torch.ones(INNER, HIDDEN),
-            "is torch.float32, but .* says fp8_block",
+            "is torch.float32, and does not fit",
         ),
         ("fp8_block", "gate_up_proj.weight_scale", torch.ones(8, 6, 2), "rows of both gate and up"),
+        (
+            "fp8_block",
+            "0.up_proj.weight",
+            torch.ones(INNER, HIDDEN).to(torch.float8_e5m2),
+            "is torch.float8_e5m2",
+        ),
         ("int4", "0.down_proj.weight_shape", torch.tensor([HIDDEN, 340]), "gives 340 columns"),
         ("int4", "0.up_proj.weight_scale", torch.full((INNER, 8), 0.1), "does not fit the torch.bfloat16"),
     ],

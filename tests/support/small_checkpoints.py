@@ -44,6 +44,14 @@ FAMILIES = {
         "scoring_func": "sigmoid",
         "topk_method": "noaux_tc",
     },
+    "glm4_moe": {
+        "num_hidden_layers": 3,
+        "intermediate_size": 384,
+        "moe_intermediate_size": 160,
+        "n_routed_experts": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+    },
     "gpt_oss": {
         "num_hidden_layers": 2,
         "intermediate_size": 160,
@@ -216,7 +224,7 @@ def _is_quantized(name):
 
 
 def _exactly(tensor, format):
-    """Scales are powers of two. Those that the format leaves free are drawn, so that no two can be swapped."""
+    """Scales are powers of two. Block and global scales are drawn, so that swapping two shows."""
     if format == "nvfp4":
         q, factor = my.quantize(tensor, "mxfp4"), 2.0 ** -torch.randint(6, 10, ())
         scales = (q.scales.float() - 127).exp2().repeat_interleave(2, -1) / factor

@@ -8,7 +8,7 @@ import torch
 
 from moeyard import PackedWeight, QuantizedTensor, pack_weight, quantize
 from moeyard.formats.elements import INT4
-from moeyard.formats.numbers import MX_BLOCK
+from moeyard.formats.numbers import MX_BLOCK, decode_e8m0
 from moeyard.integrations.vllm.storage import SHAPE_NAME, Scheme
 from moeyard.matmul.weight import Weight
 from moeyard.runtime.arithmetic import round_up
@@ -95,21 +95,22 @@ def checked(
         if (stored := int(loaded[-1])) != columns:
             raise ValueError(f"{name} gives {stored} columns, but the model's config gives {columns}")
         return loaded[-1]
-    if name.endswith(scheme.data_name):
-        if loaded.itemsize != param.itemsize:
-            raise ValueError(
-                f"{name} is {loaded.dtype}, but the quantization config says {scheme.record.name}"
-            )
-    elif name.endswith(scheme.scale_name) and loaded.dtype != param.dtype:
-        if scheme.record.has_fp32_block_scales:  # bytes are powers of two
-            return (loaded.view(torch.float8_e8m0fnu) if loaded.dtype == torch.uint8 else loaded).float()
-        if scheme.record.is_rounded_to_scale and not torch.equal(
-            loaded.to(param.dtype).float(), loaded.float()
-        ):
-            raise ValueError(
-                f"{name} is {loaded.dtype}, and does not fit the {param.dtype} that the model's config gives; "
-                "leave experts and linear out of MOEYARD_VLLM, and vLLM will round it"
-            )
+    format, is_scales = scheme.record, name.endswith(scheme.scale_name)
+    if loaded.dtype == param.dtype or not (is_scales or name.endswith(scheme.data_name)):
+        return loaded
+    if param.dtype == torch.float32:  # it holds any scale, of which a byte is a power of two
+        return decode_e8m0(loaded) if loaded.dtype == torch.uint8 else loaded.float()
+    if param.dtype == torch.uint8:
+        fits = loaded.itemsize == 1
+    elif is_scales:
+        fits = loaded.is_floating_point() and torch.equal(loaded.to(param.dtype).float(), loaded.float())
+    else:  # vLLM gives the parameter 16 bits in a layer that it dequantizes
+        fits = param.itemsize == 2
+    if not fits:
+        raise ValueError(
+            f"{name} is {loaded.dtype}, and does not fit the {param.dtype} of the config's {format.name}; "
+            "mend the config, or leave experts and linear out of MOEYARD_VLLM"
+        )
     return loaded
 
 

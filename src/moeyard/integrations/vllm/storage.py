@@ -9,10 +9,13 @@ from moeyard.formats.numbers import ALL_FORMATS, Format, partners_of
 # activations to fp8 would then only add a launch.
 MOST_16_BIT_ROWS = 64
 SHAPE_NAME = "weight_shape"  # compressed-tensors stores one beside each INT4 matrix
-# What fp8 weights take above that many rows, by what the model allows. A scale for each token is finer
-# than one for all.
-_FOR_MANY_ROWS = {("fp8_block", "fp8_group"): "fp8_group", ("fp8_group", "fp8_group"): "fp8_group"}
-_FOR_MANY_ROWS["fp8_row", "fp8_tensor"] = "fp8_row"
+# What fp8 weights take above that many rows, by their format and what the model allows. A scale for each
+# token is finer than one for all.
+_FOR_MANY_ROWS = {
+    ("fp8_block", "fp8_group"): "fp8_group",
+    ("fp8_group", "fp8_group"): "fp8_group",
+    ("fp8_row", "fp8_tensor"): "fp8_row",
+}
 
 
 class Scheme(NamedTuple):
@@ -42,7 +45,7 @@ class Scheme(NamedTuple):
         return names + [name for name in (self.global_scale_name, self.input_scale_name) if name]
 
     def activation_format(self, rows: int) -> str | None:
-        """For a matrix or an expert with so many rows. None is 16 bits, which is more exact than any other."""
+        """For a matrix or an expert with so many rows. None is 16 bits, the most exact."""
         if self.activations == "fp8_row" and "fp8_row" in partners_of(self.record):
             return "fp8_row"
         if rows <= MOST_16_BIT_ROWS or self.batch_invariant:
