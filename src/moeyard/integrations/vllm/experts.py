@@ -132,14 +132,15 @@ class MoeyardMoEMethod(FusedMoEMethodBase):
                 "gate_up_bias": self._gate_first(layer.w13_bias.data, inner).contiguous(),
                 "down_bias": layer.w2_bias.data,
             }
-        options = {"activation": self._activation.name, "limit": self._activation.limit} | biases
         for format in set(self.scheme.activation_formats) - self.experts.keys():
             self.experts[format] = MoE(
                 gate_up,
                 down,
                 activation_format=format,
                 batch_invariant=self.scheme.batch_invariant,
-                **options,
+                activation=self._activation.name,
+                limit=self._activation.limit,
+                **biases,
             )
         for stored_name, (name, bias) in zip(("w13_bias", "w2_bias"), biases.items(), strict=False):
             held = getattr(self.experts_for(1), name).copy_(bias)

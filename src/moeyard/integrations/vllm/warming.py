@@ -24,8 +24,8 @@ def warm_weights(serving: Serving, layers: list[Any]) -> None:
         method = getattr(layer, "quant_method", None)
         if isinstance(method, MoeyardMoEMethod):
             weights, _, _, *options = method.experts_for(1).description()
-            options += method.scheme, method.moe.has_bias, method.moe.experts_per_token
-            kind = *map(_kind_of, weights), *options
+            moe = method.moe
+            kind = *map(_kind_of, weights), *options, method.scheme, moe.has_bias, moe.experts_per_token
             kinds.setdefault(kind, _expert_calls(serving, layer))
         elif isinstance(method, MoeyardLinearMethod):
             assert method.matrix.packed is not None
