@@ -203,6 +203,23 @@ def test_deepseek_v4_gets_our_experts_with_their_limit_and_keeps_its_linear_laye
     assert worst_row_error(through_experts(layer, x[..., 0]), expected[..., 0]) < LAYER_LIMIT
 
 
+def test_each_layer_of_a_mixed_checkpoint_gets_its_own_format(start_worker, offer):
+    algorithms = {"model.layers.1.mlp.experts": "NVFP4", "model.layers.0.mlp.up_proj": "FP8"}
+    layers = {name: {"quant_algo": algorithm} for name, algorithm in algorithms.items()}
+    worker = start_worker(
+        {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    )
+    assert [str(layer.quant_method.scheme) for layer in (worker.experts(), worker.linear())] == [
+        "nvfp4 as stored, 16-bit activations in place of rounded ones, which need no input_scale",
+        f"fp8_row as stored, 16-bit activations up to {MOST_16_BIT_ROWS} rows and fp8_row ones above, "
+        "which need no input_scale",
+    ]
+    assert (
+        offer("linear", worker, lambda: worker.linear("model.layers.0.o_proj"))
+        == "the weights are not quantized"
+    )
+
+
 def test_16_bit_experts_are_converted_only_on_request(start_worker):
     worker = start_worker(quantization="fp8_per_block", quantization_config={"ignore": ["re:.*layers.2.*"]})
     plain, converted = worker.experts("model.layers.2.mlp.experts"), worker.experts()
