@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from moeyard.checkpoints.families import family_named, language_config
+from moeyard.checkpoints.families import family_of, language_config
 from moeyard.checkpoints.json_files import CheckpointError, read_json
 from moeyard.checkpoints.quantization import quantization_of
 
@@ -19,24 +19,27 @@ _LIMITS = {"num_hidden_layers": 10_000, "num_labels": 100_000}
 
 
 class Description:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, config: dict[str, Any] | None = None) -> None:
+        """`config` stands in for the folder's own."""
         self.folder, path = folder, folder / CONFIG
         if (folder / ADAPTER_CONFIG).is_file() and not path.exists():
             raise CheckpointError(folder, "it holds only a PEFT adapter; merge that into its model first")
-        self.config = read_json(path)
+        self.config = read_json(path) if config is None else config
         if (version := self.config.get(VERSION_KEY, VERSION)) != VERSION:
             raise CheckpointError(path, f"it has {VERSION_KEY} {version!r}; expected {VERSION}")
         self.language = language_config(self.config)
-        self.family = family_named(self.language.get("model_type"), str(path))
+        self.family = family_of(self.language, str(path))
         for key, most in _LIMITS.items():
             if isinstance(count := self.language.get(key), int) and not 0 <= count <= most:
                 raise CheckpointError(path, f"it has {key} {count}; expected 0 to {most}")
         self.unapplied_settings: list[str] = []
+        self.named_formats: set[str] = set()
         for file, settings in self._quantization_settings():
             quantization = quantization_of(settings)
             if quantization.refusal:
                 raise CheckpointError(file, quantization.refusal)
             self.unapplied_settings += quantization.unapplied
+            self.named_formats |= quantization.formats
 
     def _quantization_settings(self) -> list[tuple[Path, Any]]:
         configs = (self.config,) if self.language is self.config else (self.config, self.language)
