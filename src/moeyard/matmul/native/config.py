@@ -101,10 +101,13 @@ def _needed_registers(problem: Problem, config: NativeConfig) -> tuple[int, int 
 
 
 def _divided(problem: Problem, config: NativeConfig, needed: int) -> Registers | None:
-    producer_warps = 4 if problem.gathered else config.k_groups
+    for_each_ring = 2 if problem.activations.has_fp32_block_scales else 1  # the second copies those scales
+    producer_warps = 4 if problem.gathered else for_each_ring * config.k_groups
     warps = config.blocks * (4 * config.consumers + producer_warps)
     if needed <= _REGISTERS_PER_LANE // ceil_div(warps, 4) // 8 * 8:
         return Registers(producer_warps, 0, 0)
+    if producer_warps > 4:
+        return None
     # Registers move between whole warpgroups, within what the block was launched with.
     groups = config.consumers + 1
     pool = _REGISTERS_PER_LANE // (groups * config.blocks) // 8 * 8 * groups

@@ -26,7 +26,7 @@ DEVICE void consume(const Params& p, Place at) {
 DEVICE void init_barriers(int lane) {
   for (int stage = lane; stage < kStages; stage += 32) {
     barrier_init(shared_at(kFullAt + 8 * stage),
-                 1 + GATHERED * 32 * kRingWarps);  // each gathering lane arrives too
+                 1 + kHasScaleWarp + GATHERED * 32 * kRingWarps);  // each gathering lane arrives too
     barrier_init(shared_at(kEmptyAt + 8 * stage), 4 * ROW_GROUPS * MULTICAST);
   }
   if (SPLIT > 1 && lane == 0) {
@@ -57,8 +57,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) gemm(const
 
   if (producer >= 0) {
     if constexpr (CONSUMER_REGISTERS > 0) lower_registers<PRODUCER_REGISTERS>();
-    if (is_producer && (kAllLanesProduce || elect_one()))
+    if (is_producer && (GATHERED || elect_one()))
       produce(p, producer / kRingWarps, producer % kRingWarps, lane);
+    if (kHasScaleWarp && producer / K_GROUPS == 1) produce_scales(p, producer - K_GROUPS, lane);
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) raise_registers<CONSUMER_REGISTERS>();
     consume(p, Place{warp / 4 / ROW_GROUPS, warp / 4 % ROW_GROUPS, warp % 4, lane});

@@ -1,7 +1,7 @@
 // The producers, which keep each K group's ring full of weight panels and tokens.
 #pragma once
 
-#include "tiles.cuh"
+#include "scale_producer.cuh"
 
 // Runs before the previous kernel has ended. That kernel may yet write these bytes, so they go to L2 only.
 DEVICE void prefetch_weights(const Params& p, const Slice& slice, int lane) {
@@ -76,38 +76,28 @@ struct Gather {
     }
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(ring.full()) : "memory");
   }
-};
 
-// Copies the tokens' scales for this panel and the next few. Four lanes share a token.
-DEVICE void load_token_scales(const Params& p, const Tile& tile, int panel, int end, const Gather& gather,
-                              const Ring& ring, int warp, int lane) {
-  static_assert(kScaleBatch == 4);
-  const int ahead = lane % 4, first_token = lane / 16 * Gather::kRowsInTurn + 4 * warp + lane / 4 % 4;
-  const int tokens = panel + ahead < end ? tile.tokens - first_token : 0;
-  const float* scales =
-      p.token_scales + tile.group * p.token_scale_group_stride + (panel + ahead) * p.token_scale_stride;
-  const u32 destination = ring.token_scales(ahead) + 4 * first_token;
-  constexpr int kStep = 2 * Gather::kRowsInTurn;
-  if constexpr (GATHERED) {
+  // The arrival that follows the tokens covers these copies too.
+  DEVICE void load_scales(const Params& p, const Tile& tile, const Slice& slice, int panel, const Ring& ring,
+                          int lane) const {
+    constexpr int kStep = 2 * kRowsInTurn;
+    const TokenScales scales(p, tile, slice, panel, ring, lane,
+                             lane / 16 * kRowsInTurn + first_row / 4 * 4 + lane / 4 % 4);
 #pragma unroll
     for (int turn = 0; turn < ceil_div(TOKENS, kStep); ++turn) {
-      const u32 source = __shfl_sync(~0u, gather.sources[turn / 4], turn % 4 * 8 + lane / 4);
-      if (turn * kStep < tokens)
-        copy_4_bytes(destination + 4 * turn * kStep, scales + source * p.token_scale_row_stride);
+      const u32 source = __shfl_sync(~0u, sources[turn / 4], turn % 4 * 8 + lane / 4);
+      if (turn * kStep < scales.tokens)
+        copy_4_bytes(scales.destination + 4 * turn * kStep,
+                     scales.of_row_0 + source * p.token_scale_row_stride);
     }
-  } else {
-    scales += (tile.first_token + first_token) * p.token_scale_row_stride;
-#pragma unroll 4
-    for (int token = 0; token < tokens; token += kStep, scales += kStep * p.token_scale_row_stride)
-      copy_4_bytes(destination + 4 * token, scales);
   }
-}
+};
 
 DEVICE void load_weights(const Params& p, const Tile& tile, int panel, bool with_tops, const Ring& ring) {
   const int weight_panel = panel < p.weight_panels ? panel : panel - p.weight_panels;
   barrier_expect(ring.full(), (GATHERED ? 0 : kBoxes * 128 * tile.width()) +
                                   kTileColumns * kPanelBytes / kStripRows +
-                                  kTileStrips * (kBesideBytes + with_tops * kStripRows));
+                                  kTileStrips * (!kHasScaleWarp * kBesideBytes + with_tops * kStripRows));
 #pragma unroll
   for (int strip = 0; strip < kTileStrips; ++strip) {
     const i64 index = weight_strip(p, tile, strip);
@@ -116,39 +106,30 @@ DEVICE void load_weights(const Params& p, const Tile& tile, int panel, bool with
     const bool is_half = kHasHalfStrip && strip == (tile.starts_halfway ? 0 : kTileStrips - 1);
     bulk_load(ring.strip(strip) + skipped, source + skipped, is_half ? kPanelBytes / 2 : kPanelBytes,
               ring.full(), p.weight_policy);
-    if constexpr (kScalesBeside) {
-      const float* scales = p.weight_scales + (index * p.weight_panels + weight_panel) * SCALES_BESIDE_PANEL;
-      bulk_load(ring.strip_scales(strip), scales, kBesideBytes, ring.full());
-    }
     if (with_tops) bulk_load(ring.row_tops(strip), p.row_tops + index * kStripRows, kStripRows, ring.full());
   }
+  if constexpr (!kHasScaleWarp) load_weight_scales(p, tile, weight_panel, ring);
 }
 
-constexpr bool kAllLanesProduce = GATHERED || TOKEN_GROUP_SCALES;
-
-// Called by one lane, or with kAllLanesProduce by all of the ring's warps.
+// Called by one lane, or with GATHERED by all of the ring's warps.
 DEVICE void produce(const Params& p, int k_group, int warp, int lane) {
   const Slice slice(p, k_group);
   Ring ring(k_group);
   for_each_tile(p, [&](const Tile& tile) {
     const Gather gather(p, tile, warp, lane);
     for (int panel = slice.begin; panel < slice.end; ++panel, ring.advance()) {
-      const bool has_scales = TOKEN_GROUP_SCALES && (panel - slice.begin) % kScaleBatch == 0;
-      if (has_scales) load_token_scales(p, tile, panel, slice.end, gather, ring, warp, lane);
+      if (GATHERED && starts_scale_batch(slice, panel)) gather.load_scales(p, tile, slice, panel, ring, lane);
       barrier_wait(ring.empty(), ring.parity ^ 1);  // the stage's last readers, in all blocks, are done
-      if (has_scales && !GATHERED) {                // a gathering lane arrives after its copies in any case
-        asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(ring.full()) : "memory");
-        __syncwarp();  // the barrier counts every lane's copies before the arrival that could end its phase
-      }
-      if (!kAllLanesProduce || (warp == 0 && elect_one())) {
+      if (!GATHERED || (warp == 0 && elect_one()))
         load_weights(p, tile, panel, panel == slice.begin && !TOKEN_MAJOR_COLUMNS, ring);
-        if constexpr (!GATHERED) load_tokens(p, tile, panel, ring);
+      if constexpr (GATHERED) {
+        gather.load_tokens(p, tile, panel, ring);
+      } else {
+        load_tokens(p, tile, panel, ring);
       }
-      if constexpr (GATHERED) gather.load_tokens(p, tile, panel, ring);
     }
   });
-  if constexpr (kAllLanesProduce)
-    asm volatile("cp.async.wait_all;" ::: "memory");  // a thread must outlive its copies
+  if constexpr (GATHERED) wait_for_own_copies();
   if constexpr (MULTICAST > 1) {
     // Other blocks still signal our barriers, which must outlive that.
     for (int i = 0; i < STAGES; ++i, ring.advance()) barrier_wait(ring.empty(), ring.parity ^ 1);

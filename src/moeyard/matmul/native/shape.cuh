@@ -74,7 +74,9 @@ constexpr int kSlices = K_GROUPS * SPLIT;
 constexpr int kClusterSize = SPLIT * MULTICAST;
 constexpr int kConsumerWarps = 4 * ROW_GROUPS * K_GROUPS;
 constexpr int kThreads = 32 * (kConsumerWarps + PRODUCER_WARPS);
-constexpr int kRingWarps = GATHERED ? PRODUCER_WARPS / K_GROUPS : 1;  // the producers of one K group
+constexpr bool kHasScaleWarp = TOKEN_GROUP_SCALES && !GATHERED;       // for each K group
+constexpr int kRingWarps = GATHERED ? PRODUCER_WARPS / K_GROUPS : 1;  // the other producers of one K group
+static_assert(K_GROUPS * (kRingWarps + kHasScaleWarp) <= PRODUCER_WARPS);
 static_assert(!GATHERED || (MULTICAST == 1 && kRingWarps % 2 == 0));
 
 // Tokens arrive in boxes whose rows are 128 bytes, the span of the swizzle.
