@@ -188,8 +188,8 @@ def _default_tile(problem: Problem, info: DeviceInfo, method: str) -> TileShape:
         scales_each_step(problem) and _widens(problem, method) and not info.is_nvidia
     ):
         tallest //= 2
-    if _mixes_halves(problem) and problem.a_format == "fp16" and info.is_nvidia and tallest < 64:
-        tallest = 16  # each warp holds both terms of all the activations
+    if _mixes_halves(problem) and info.is_nvidia and tallest < 64:
+        tallest = 16  # where the tensor cores take both operands from registers
     block_m = min(max(next_power_of_two(problem.expected_rows), 16), tallest)
     if method == "scaled" or info.arch == "sm_100":  # whose matrix instructions start at 128 rows
         block_n = 128
