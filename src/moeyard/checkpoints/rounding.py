@@ -48,7 +48,8 @@ class Rounding:
 
     def for_quantized(self) -> "Rounding":
         """The rule "rceil" keeps fp8 elements, where "floor" would scale some to 480 and saturate them."""
-        return replace(self, rule=self.rule or "rceil") if self.record.element.bits == 8 else self
+        is_mxfp8 = self.record.scale is E8M0 and self.record.element.bits == 8
+        return replace(self, rule=self.rule or "rceil") if is_mxfp8 else self
 
     def matrix(self, matrix: Weight, error: RoundingError | None = None) -> Weight:
         if self._holds(matrix):
