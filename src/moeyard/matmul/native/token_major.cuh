@@ -42,15 +42,13 @@ template <int kUsedRuns>
 DEVICE void multiply_runs(Ring& ring, int panels, const Tile& tile, Place at, RunSums (&sums)[kRuns]) {
   constexpr int kProducts = kUsedRuns * kPieces, kHalfBytes = kPanelBytes / 2;
   float partial[kPieceHalves * kHalfSums];
-  wait_for_stage(ring);
-  ProductScales next(ring, tile, at, 0);
   const u64 first_tokens = matrix_descriptor(shared_at(kTokensAt) + at.row_group * kRunTokens * 128);
   const u64 first_weights =
       matrix_descriptor<0>(shared_at(kWeightsAt) + tile.starts_halfway * kHalfBytes, 8 * kPanelK, 128);
-  for (int left = panels - 1; left >= 0; --left) {
+  for (int panel = 0; panel < panels; ++panel, ring.advance()) {
     const u64 tokens = first_tokens + u32(ring.stage * (kTokenStageBytes / 16));
     const u64 weights = first_weights + u32(ring.stage * (kWeightStageBytes / 16));
-    const u32 empty = ring.empty();
+    wait_for_stage(ring);  // no sooner, since the ring may have only three stages
 #pragma unroll
     for (int product = 0; product < kProducts; ++product) {
       const int run = product / kPieces, first_half = product % kPieces * kPieceHalves;
@@ -62,18 +60,14 @@ DEVICE void multiply_runs(Ring& ring, int panels, const Tile& tile, Place at, Ru
                     weights + (first_half * kHalfBytes + block * 256) / 16, block > 0);
       }
       wgmma_commit();
+      const ProductScales scales(ring, tile, at, product);
       float factors[kPieceHalves][2];
 #pragma unroll
       for (int i = 0; i < 2 * kPieceHalves; ++i)
-        factors[i / 2][i % 2] = next.halves[i / 2] * next.tokens[i % 2];
-      if (product == kProducts - 1) {
-        ring.advance();
-        if (left > 0) wait_for_stage(ring);  // after the last, this reads scales that nothing uses
-      }
-      next = ProductScales(ring, tile, at, (product + 1) % kProducts);
+        factors[i / 2][i % 2] = scales.halves[i / 2] * scales.tokens[i % 2];
       wgmma_wait<0>();
       pin_registers(partial);
-      if (product == kProducts - 1) release_stage(empty, at.lane);
+      if (product == kProducts - 1) release_stage(ring.empty(), at.lane);
 #pragma unroll
       for (int i = 0; i < kPieceHalves * kHalfSums; ++i) {
         float& sum = sums[run][first_half + i / kHalfSums][i % kHalfSums];
