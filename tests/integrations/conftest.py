@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import moeyard as my
+from moeyard.integrations.transformers import attention
 
 COMMON = {
     "vocab_size": 97,
@@ -141,6 +142,16 @@ def tiny_model(tiny_config):
         return model.eval().requires_grad_(False)
 
     return build
+
+
+@pytest.fixture
+def decodes(monkeypatch):
+    """The cache that each call of mla_decode was given."""
+    caches, decode = [], attention.mla_decode
+    monkeypatch.setattr(
+        attention, "mla_decode", lambda *args, **kw: caches.append(args[1]) or decode(*args, **kw)
+    )
+    return caches
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.moe import use_experts_implementation
 
 from moeyard.checkpoints.hub import open_checkpoint
-from moeyard.integrations.transformers import attention, load, patch
+from moeyard.integrations.transformers import load, patch
 from moeyard.integrations.transformers.building import narrow_fp32_norms
 from moeyard.integrations.transformers.interface import experts_modules
 from moeyard.integrations.transformers.modules import PackedExperts
@@ -53,13 +53,6 @@ def edit_config(folder, edit):
     config = json.loads((folder / "config.json").read_text())
     edit(config)
     (folder / "config.json").write_text(json.dumps(config))
-
-
-@pytest.fixture
-def decodes(monkeypatch):
-    calls, decode = [], attention.mla_decode
-    monkeypatch.setattr(attention, "mla_decode", lambda *args, **kw: calls.append(1) or decode(*args, **kw))
-    return calls
 
 
 def test_patch_load_and_save(tiny_model, further_family, tmp_path, decodes):

@@ -1,56 +1,14 @@
 import contextlib
 import copy
-import inspect
 
 import pytest
 import torch
 import transformers
+from stepping import FP16_LIMIT, batch, cache_keyword, stepwise_logits, typical_error
 from torch.nn.utils import parametrize, prune
 
-from moeyard.integrations.transformers import attention, patch
+from moeyard.integrations.transformers import patch
 from moeyard.integrations.transformers.modules import PackedExperts
-
-FP16_LIMIT = 1e-2
-
-
-def typical_error(actual, expected):
-    """The median over tokens, since rounding may send the odd token to another expert."""
-    errors = (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
-    assert errors.isfinite().all()
-    return errors.median(dim=-1).values.max().item()
-
-
-def cache_keyword(model):
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-
-
-def stepwise_logits(model, ids, mask, prefill, cache=None):
-    """The logits of the last prefilled token, and then of each decode step."""
-    cache = transformers.DynamicCache(config=model.config) if cache is None else cache
-    keyword = cache_keyword(model)
-    positions, logits, start = (mask.cumsum(1) - 1).clamp(min=0), [], 0
-    for end in range(prefill, ids.shape[1] + 1):
-        step = {"attention_mask": mask[:, :end], "position_ids": positions[:, start:end], keyword: cache}
-        logits.append(model(ids[:, start:end], **step).logits[:, -1])
-        start = end
-    return torch.stack(logits, dim=1)
-
-
-def batch(device, length, padding=0):
-    ids = torch.randint(1, 97, (3, length), device=device)
-    mask = torch.ones_like(ids)
-    mask[1, :padding] = mask[2, : padding // 2] = 0
-    return ids, mask
-
-
-@pytest.fixture
-def decodes(monkeypatch):
-    """The cache that each call of mla_decode was given."""
-    caches, decode = [], attention.mla_decode
-    monkeypatch.setattr(
-        attention, "mla_decode", lambda *args, **kw: caches.append(args[1]) or decode(*args, **kw)
-    )
-    return caches
 
 
 @pytest.mark.parametrize("padding", [0, 50])
@@ -93,15 +51,11 @@ def test_generation_modes_that_rearrange_the_cache(tiny_model, device, mode, dec
     assert decodes or "prompt_lookup_num_tokens" in mode  # whose steps have several tokens, as a prefill does
 
 
-@pytest.mark.parametrize(
-    ("mode", "reason"),
-    [({"cache_implementation": "static"}, "StaticLayer"), ({"output_attentions": True}, "output_attentions")],
-)
-def test_a_mode_that_cannot_be_paged_says_why(tiny_model, mode, reason, decodes):
-    model = tiny_model("deepseek_v3", attn_implementation="eager")
-    ids, options = batch("cpu", 5)[0], mode | {"max_new_tokens": 3, "return_dict_in_generate": True}
+def test_a_mode_that_cannot_be_paged_says_why(tiny_model, decodes):
+    model, ids = tiny_model("deepseek_v3", attn_implementation="eager"), batch("cpu", 5)[0]
+    options = {"output_attentions": True, "max_new_tokens": 3, "return_dict_in_generate": True}
     expected = model.generate(ids, **options).sequences
-    with pytest.warns(RuntimeWarning, match=f"stays with transformers.*{reason}"):
+    with pytest.warns(RuntimeWarning, match="stays with transformers: output_attentions"):
         assert torch.equal(patch(model, experts=None).generate(ids, **options).sequences, expected)
     assert not decodes
 

@@ -35,3 +35,8 @@ def allocator(device: torch.device) -> Callable[[Sizes, Sizes, torch.dtype], tor
     if _empty_on_current_gpu and device.type == "cuda" and device.index == current_device():
         return _empty_on_current_gpu
     return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def mark_static_address(tensor: torch.Tensor) -> None:
+    """Lets torch.compile's CUDA graphs write the tensor in place. It imports the compiler."""
+    _private("_dynamo.mark_static_address", lambda _: None)(tensor)

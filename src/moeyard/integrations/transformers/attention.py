@@ -6,8 +6,9 @@ import warnings
 from typing import Any
 
 import torch
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicLayer, StaticLayer
 
+from moeyard.attention.cache.api import mla_append
 from moeyard.attention.decode.api import mla_decode
 from moeyard.integrations.transformers.changes import (
     is_from,
@@ -15,7 +16,14 @@ from moeyard.integrations.transformers.changes import (
     why_not_as_built,
     why_not_plain_linear,
 )
-from moeyard.integrations.transformers.latent_cache import PAGE, PagedLatentLayer
+from moeyard.integrations.transformers.latent_cache import (
+    LatentLayer,
+    PagedLatentLayer,
+    StaticLatentLayer,
+    StepIndices,
+    pages_of,
+    step_indices,
+)
 from moeyard.integrations.transformers.modules import AbsorbedLinear
 
 KV_CACHES = (None, "fp8")
@@ -37,13 +45,16 @@ class PagedAttention:
         cache = given.get("cache", given.get("past_key_values"))
         if cache is not None:
             is_step = hidden.shape[1] == 1
+            if is_step and getattr(cache, "moeyard_is_unpadded", False):
+                mask = None  # it hides only what lies past the cache's length
             reason = self._why_unserved(cache, mask, kwargs)
             if reason := reason or (self._why_cannot_absorb(mask) if is_step else None):
-                warnings.warn(f"attention stays with transformers: {reason}", RuntimeWarning, stacklevel=1)
+                _warn_unserved(reason)
+                cache.moeyard_handed_on = None
             else:
                 layer = self._paged_layer(cache, hidden.dtype)
                 if is_step:
-                    return self._decode(given, layer), None
+                    return self._decode(given, cache, layer, mask), None
         return type(self.module).forward(self.module, *args, **kwargs)
 
     def _why_unserved(self, cache: Any, mask: Any, options: dict[str, Any]) -> str | None:
@@ -51,8 +62,9 @@ class PagedAttention:
         if layers is None or getattr(cache, "offloading", False):
             return "the cache is offloaded, or not made of layers"
         kind = type(layers[index]) if index < len(layers) else cache.layer_class_to_replicate
-        if kind not in (DynamicLayer, PagedLatentLayer):
-            return f"the cache has a {getattr(kind, '__name__', kind)}, and only a dynamic one can be paged"
+        if kind not in (DynamicLayer, PagedLatentLayer, StaticLayer, StaticLatentLayer):
+            name = getattr(kind, "__name__", kind)
+            return f"the cache has a {name}, and only a plain dynamic or static one can be paged"
         if options.get("output_attentions", self.module.config.output_attentions):
             return "output_attentions needs weights that mla_decode never forms"
         if mask is not None and not (
@@ -77,22 +89,48 @@ class PagedAttention:
             return f"the attention implementation is {name!r}"
         if module.training and module.attention_dropout:
             return "the model is in training, with attention dropout"
-        is_additive = mask is not None and mask.dim() == 4 and mask.is_floating_point()
-        if mask is not None and is_additive and not ((mask == 0) | (mask <= _HIDES)).all():
-            return "the mask adds a bias to some keys"
+        if mask is not None and mask.dim() == 4 and mask.is_floating_point():
+            if torch.compiler.is_compiling() or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
+                return "a graph cannot tell whether an additive mask adds a bias; use the sdpa attention"
+            if not ((mask == 0) | (mask <= _HIDES)).all():
+                return "the mask adds a bias to some keys"
         return None
 
-    def _paged_layer(self, cache: Any, dtype: torch.dtype) -> PagedLatentLayer:
+    def _paged_layer(self, cache: Any, dtype: torch.dtype) -> LatentLayer:
         index = self.module.layer_idx
         while len(cache.layers) <= index:
             cache.layers.append(DynamicLayer())
-        if not isinstance(cache.layers[index], PagedLatentLayer):
-            row_dtype = torch.float8_e4m3fn if self.kv_cache == "fp8" else dtype
-            cache.layers[index] = PagedLatentLayer(cache.layers[index], row_dtype)
+        if type(plain := cache.layers[index]) in (DynamicLayer, StaticLayer):
+            paged = StaticLatentLayer if isinstance(plain, StaticLayer) else PagedLatentLayer
+            cache.layers[index] = paged(plain, torch.float8_e4m3fn if self.kv_cache == "fp8" else dtype)
         return cache.layers[index]
 
     @torch.no_grad()
-    def _decode(self, given: dict[str, Any], layer: PagedLatentLayer) -> torch.Tensor:
+    def _decode(
+        self, given: dict[str, Any], cache: Any, layer: LatentLayer, mask: torch.Tensor | None
+    ) -> torch.Tensor:
+        """The cache's bookkeeping, and then a block that sees only tensors."""
+        module, hidden = self.module, given["hidden_states"]
+        widths = module.kv_lora_rank, module.qk_rope_head_dim
+        layer.extend(*[hidden.new_empty(len(hidden), 1, 1, width) for width in widths])
+        return self._attend(given, layer.rows, self._indices(cache, layer, mask))
+
+    def _indices(self, cache: Any, layer: LatentLayer, mask: torch.Tensor | None) -> StepIndices:
+        """A static cache's layers are alike, so each hands its indices on to the next in the same step."""
+        index, handed = self.module.layer_idx, getattr(cache, "moeyard_handed_on", None)
+        if not isinstance(layer, StaticLatentLayer):
+            return step_indices(layer, mask)
+        meant_for = index, layer.max_cache_len
+        if handed is not None and handed[0] == meant_for and handed[1] is mask:
+            indices = handed[2]
+        else:
+            indices = step_indices(layer, mask)
+        is_last = index + 1 == len(cache.layers)
+        cache.moeyard_handed_on = None if is_last else ((index + 1, layer.max_cache_len), mask, indices)
+        return indices
+
+    def _attend(self, given: dict[str, Any], rows: torch.Tensor, indices: StepIndices) -> torch.Tensor:
+        """From the normed hidden states to the output projection. It writes the new token to `rows`."""
         module, hidden, batch = self.module, given["hidden_states"], len(given["hidden_states"])
         if module.q_lora_rank is None:
             q = module.q_proj(hidden)
@@ -107,7 +145,8 @@ class PagedAttention:
         q_rope, rope = self._rotated(q_rope, rope, given["position_embeddings"])
         if (factor := self._query_factor(given)) is not None:
             q_plain, q_rope = (part * factor.to(part.dtype) for part in (q_plain, q_rope))
-        layer.append(module.kv_a_layernorm(latent), rope)
+        latent = module.kv_a_layernorm(latent)
+        mla_append(pages_of(rows), latent.flatten(0, 2), rope.flatten(0, 2), indices.slots)
 
         # Keys and values are linear in the latent, so their matrices move to the query and the output.
         linear = module.kv_b_proj
@@ -117,10 +156,12 @@ class PagedAttention:
         q_latent = torch.einsum("bhd,hdl->bhl", q_plain.squeeze(2), to_keys)
         attended, _ = mla_decode(
             torch.cat((q_latent, q_rope.squeeze(2).to(q_latent.dtype)), dim=-1),
-            *_visible_pages(layer, given.get("attention_mask")),
+            pages_of(rows, indices.page_size),
+            indices.block_table,
+            indices.seq_lens,
             softmax_scale=module.scaling,
             latent_dim=module.kv_lora_rank,
-            expected_context=layer.get_seq_length(),
+            expected_context=indices.expected_context,
         )
         return module.o_proj(torch.einsum("bhl,hvl->bhv", attended, to_values).reshape(batch, 1, -1))
 
@@ -142,16 +183,6 @@ class PagedAttention:
         return modeling.apply_rotary_pos_emb(q, k, *position_embeddings)
 
 
-def _visible_pages(
-    layer: PagedLatentLayer, mask: torch.Tensor | None
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The cache, block table and lengths. Under a mask each token is a page, so padding may lie anywhere."""
-    (batch, capacity, _), device, length = layer.rows.shape, layer.rows.device, layer.get_seq_length()
-    if mask is None:
-        table = torch.arange(batch * capacity // PAGE, device=device).view(batch, -1)
-        return layer.pages(PAGE), table, torch.full((batch,), length, device=device)
-    if mask.dim() == 4:
-        mask = mask[:, 0, -1] == 0 if mask.is_floating_point() else mask[:, 0, -1]
-    visible = mask[:, :length].bool().expand(batch, length)
-    firsts = torch.arange(0, batch * capacity, capacity, device=device).unsqueeze(1)
-    return layer.pages(1), firsts + visible.argsort(dim=1, descending=True, stable=True), visible.sum(dim=1)
+@torch.compiler.assume_constant_result  # so that it runs while a graph is traced, and does not break it
+def _warn_unserved(reason: str) -> None:
+    warnings.warn(f"attention stays with transformers: {reason}", RuntimeWarning, stacklevel=1)

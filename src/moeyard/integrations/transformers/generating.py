@@ -8,6 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ import transformers
 
 from moeyard.checkpoints.config import CONFIG
 from moeyard.checkpoints.json_files import CheckpointError
+from moeyard.integrations.transformers.replaying import generate_in_graphs
 from moeyard.runtime.device import resolve_device
 
 _DECODING = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
@@ -130,12 +132,12 @@ def complete(
     ids = prompt_ids.to(model.device)
     most_tokens = _most_tokens(model.config.get_text_config())
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    generate = partial(generate_in_graphs, model) if ids.is_cuda else partial(model.generate, num_beams=1)
     with torch.inference_mode():
-        out = model.generate(
+        out = generate(
             ids,
             attention_mask=torch.ones_like(ids),
             max_new_tokens=min(max_new_tokens, most_tokens - ids.shape[1]),
-            num_beams=1,
             streamer=streamer,
             synced_gpus=sharded,  # a rank that has finished keeps serving its experts
             **sampling,

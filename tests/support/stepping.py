@@ -1,0 +1,38 @@
+"""Runs a transformers model token by token, and compares the logits."""
+
+import inspect
+
+import torch
+import transformers
+
+FP16_LIMIT = 1e-2
+
+
+def typical_error(actual, expected):
+    """The median over tokens, since rounding may send the odd token to another expert."""
+    errors = (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
+    assert errors.isfinite().all()
+    return errors.median(dim=-1).values.max().item()
+
+
+def cache_keyword(model):
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def stepwise_logits(model, ids, mask, prefill, cache=None):
+    """The logits of the last prefilled token, and then of each decode step."""
+    cache = transformers.DynamicCache(config=model.config) if cache is None else cache
+    keyword = cache_keyword(model)
+    positions, logits, start = (mask.cumsum(1) - 1).clamp(min=0), [], 0
+    for end in range(prefill, ids.shape[1] + 1):
+        step = {"attention_mask": mask[:, :end], "position_ids": positions[:, start:end], keyword: cache}
+        logits.append(model(ids[:, start:end], **step).logits[:, -1])
+        start = end
+    return torch.stack(logits, dim=1)
+
+
+def batch(device, length, padding=0):
+    ids = torch.randint(1, 97, (3, length), device=device)
+    mask = torch.ones_like(ids)
+    mask[1, :padding] = mask[2, : padding // 2] = 0
+    return ids, mask
