@@ -71,9 +71,11 @@ def graphs():
     """The operators in each graph that `graphs.backend` compiles."""
 
     class Graphs(list):
+        compiler = "aot_eager"
+
         def backend(self, graph, inputs):
             self.append([str(node.target) for node in graph.graph.nodes])
-            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+            return torch._dynamo.lookup_backend(self.compiler)(graph, inputs)
 
     torch.compiler.reset()
     return Graphs()
@@ -103,10 +105,10 @@ def test_one_compiled_graph_serves_every_step(tiny_model, name, kv_cache, graphs
 @pytest.mark.parametrize("is_static", [True, False])
 def test_a_compiled_prefill_and_its_steps(tiny_model, is_static, graphs):
     model = tiny_model("deepseek_v3", num_hidden_layers=1, first_k_dense_replace=0)
-    inputs = batch("cpu", 9, padding=3)
-    expected = stepwise_logits(model, *inputs, prefill=5)
-    cache = static_cache(model, 12) if is_static else None
-    actual = stepwise_logits(compiled(patch(model), graphs.backend), *inputs, 5, cache)
+    inputs, graphs.compiler = batch("cpu", 67, padding=3), "eager"  # symbolic sizes are slow to compile
+    expected = stepwise_logits(model, *inputs, prefill=60)
+    cache = static_cache(model, 70) if is_static else None
+    actual = stepwise_logits(compiled(patch(model), graphs.backend), *inputs, 60, cache)
     assert typical_error(actual, expected) < FP16_LIMIT
     assert len(graphs) <= 3 and all("moeyard.mla_decode.default" in graph for graph in graphs[1:])
 

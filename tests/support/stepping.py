@@ -25,8 +25,10 @@ def stepwise_logits(model, ids, mask, prefill, cache=None):
     keyword = cache_keyword(model)
     positions, logits, start = (mask.cumsum(1) - 1).clamp(min=0), [], 0
     for end in range(prefill, ids.shape[1] + 1):
-        step = {"attention_mask": mask[:, :end], "position_ids": positions[:, start:end], keyword: cache}
-        logits.append(model(ids[:, start:end], **step).logits[:, -1])
+        step = {"input_ids": ids[:, start:end], "attention_mask": mask[:, :end]}
+        step["position_ids"] = positions[:, start:end]
+        step = {name: each.clone(memory_format=torch.contiguous_format) for name, each in step.items()}
+        logits.append(model(**step, **{keyword: cache}).logits[:, -1])
         start = end
     return torch.stack(logits, dim=1)
 

@@ -16,6 +16,7 @@ from published import publish
 from small_checkpoints import COMMON, random_model, save
 
 from moeyard.integrations.transformers import load, patch
+from moeyard.integrations.transformers.replaying import generate_in_graphs
 from moeyard.runtime import memo
 from moeyard.runtime.device import TARGETS
 from moeyard.runtime.plan import Plan
@@ -57,6 +58,8 @@ def generate(model):
     left_padded[0, 0] = 0
     for mask in (left_padded, torch.ones_like(ids), left_padded[:1]):
         model.generate(ids[: len(mask)], attention_mask=mask, max_new_tokens=NEW_TOKENS, pad_token_id=0)
+    for mask in (left_padded, torch.ones_like(ids)):
+        generate_in_graphs(model, ids, attention_mask=mask, max_new_tokens=NEW_TOKENS, pad_token_id=0)
 
 
 def found_by_warmup(folder, arch, **options):
@@ -123,6 +126,7 @@ def missed_of_published(arch, folder, family, format, activation_format):
 
 if __name__ == "__main__":
     warnings.filterwarnings("error", "attention stays with transformers")
+    warnings.filterwarnings("error", "(?!deepseek_v4).* decodes without a CUDA graph")
     arch, root, *names = sys.argv[1:]
     checks = {name: (missed, *each) for name, each in MODELS.items()}
     checks |= {name: (missed_of_published, *each) for name, each in PUBLISHED.items()}

@@ -10,6 +10,7 @@ import typer
 from typer.core import TyperGroup
 
 from moeyard.bench.results import Measurement
+from moeyard.cli.bench_generate import generate
 from moeyard.cli.bench_report import report
 from moeyard.cli.bench_vllm import vllm
 from moeyard.cli.output import (
@@ -200,6 +201,7 @@ def selection(
 
 
 bench.command()(vllm)
+bench.command()(generate)
 
 
 def _run(

@@ -22,7 +22,6 @@ from moeyard.integrations.transformers.latent_cache import (
     StaticLatentLayer,
     StepIndices,
     pages_of,
-    step_indices,
 )
 from moeyard.integrations.transformers.modules import AbsorbedLinear
 
@@ -50,7 +49,6 @@ class PagedAttention:
             reason = self._why_unserved(cache, mask, kwargs)
             if reason := reason or (self._why_cannot_absorb(mask) if is_step else None):
                 _warn_unserved(reason)
-                cache.moeyard_handed_on = None
             else:
                 layer = self._paged_layer(cache, hidden.dtype)
                 if is_step:
@@ -112,22 +110,10 @@ class PagedAttention:
         """The cache's bookkeeping, and then a block that sees only tensors."""
         module, hidden = self.module, given["hidden_states"]
         widths = module.kv_lora_rank, module.qk_rope_head_dim
-        layer.extend(*[hidden.new_empty(len(hidden), 1, 1, width) for width in widths])
-        return self._attend(given, layer.rows, self._indices(cache, layer, mask))
-
-    def _indices(self, cache: Any, layer: LatentLayer, mask: torch.Tensor | None) -> StepIndices:
-        """A static cache's layers are alike, so each hands its indices on to the next in the same step."""
-        index, handed = self.module.layer_idx, getattr(cache, "moeyard_handed_on", None)
-        if not isinstance(layer, StaticLatentLayer):
-            return step_indices(layer, mask)
-        meant_for = index, layer.max_cache_len
-        if handed is not None and handed[0] == meant_for and handed[1] is mask:
-            indices = handed[2]
-        else:
-            indices = step_indices(layer, mask)
-        is_last = index + 1 == len(cache.layers)
-        cache.moeyard_handed_on = None if is_last else ((index + 1, layer.max_cache_len), mask, indices)
-        return indices
+        indices = layer.start_step(*[hidden.new_empty(len(hidden), 1, 1, width) for width in widths], mask)
+        if isinstance(layer, StaticLatentLayer) and module.layer_idx + 1 < len(cache.layers):
+            layer.hand_on(cache.layers[module.layer_idx + 1], mask, indices)
+        return self._attend(given, layer.rows, indices)
 
     def _attend(self, given: dict[str, Any], rows: torch.Tensor, indices: StepIndices) -> torch.Tensor:
         """From the normed hidden states to the output projection. It writes the new token to `rows`."""

@@ -47,14 +47,20 @@ class PagedLatentLayer(DynamicLayer):
         batch, _, new, latent_dim = latent.shape
         length = self.get_seq_length()
         # A compiled step cannot compare addresses, so it copies the cache, as transformers' own does.
+        # Its spare page keeps a full last page, or an only one, from needing a graph of its own.
         is_compiling = torch.compiler.is_compiling()
         if is_compiling or not self._can_extend_rows() or length + new > self.rows.shape[1]:
-            capacity = round_up(length + new if is_compiling else max(length + new, 2 * length), PAGE)
+            capacity = round_up(length + new + PAGE if is_compiling else max(length + new, 2 * length), PAGE)
             self.rows = latent.new_empty((batch, capacity, latent_dim + rope.shape[-1]), dtype=self.row_dtype)
             if length:
                 held = self.keys.to(latent.dtype), self.values.to(latent.dtype)
                 _write(self.rows, *held, _all_slots(self.rows)[:, :length])
         self.keys, self.values = _parts(self.rows, length + new, latent_dim)
+
+    def start_step(self, latent: torch.Tensor, rope: torch.Tensor, mask: torch.Tensor | None) -> StepIndices:
+        """Counts in one token, of whose parts only the shapes matter."""
+        self.extend(latent, rope)
+        return _step_indices(self, mask)
 
     def newest_slots(self, count: int) -> torch.Tensor:
         (batch, capacity, _), start = self.rows.shape, self.get_seq_length() - count
@@ -93,6 +99,7 @@ class StaticLatentLayer(StaticLayer):
         self.is_initialized = False
         super().__init__(max_cache_len=plain.max_cache_len)
         self.row_dtype, self.cumulative_length = row_dtype, plain.cumulative_length
+        self.handed: tuple[torch.Tensor | None, StepIndices] | None = None
         if plain.is_initialized:
             self.lazy_initialization(plain.keys, plain.values)
             _write(self.rows, plain.keys, plain.values, _all_slots(self.rows)[:, : self.max_cache_len])
@@ -134,6 +141,17 @@ class StaticLatentLayer(StaticLayer):
         if len(latent) != len(self.rows):
             raise ValueError(f"the batch is {len(latent)}, but the static cache holds {len(self.rows)}")
         self.cumulative_length.add_(latent.shape[2])
+        self.handed = None
+
+    def start_step(self, latent: torch.Tensor, rope: torch.Tensor, mask: torch.Tensor | None) -> StepIndices:
+        handed = self.handed
+        self.extend(latent, rope)
+        return handed[1] if handed is not None and handed[0] is mask else _step_indices(self, mask)
+
+    def hand_on(self, following: Any, mask: torch.Tensor | None, indices: StepIndices) -> None:
+        """A static cache's layers fill alike, so a step computes its indices only once."""
+        if isinstance(following, StaticLatentLayer) and following.max_cache_len == self.max_cache_len:
+            following.handed = mask, indices
 
     def newest_slots(self, count: int) -> torch.Tensor:
         """Past the cache's end it fails as transformers' cache does, and never names a neighbour's rows."""
@@ -153,8 +171,8 @@ def pages_of(rows: torch.Tensor, page_size: int = PAGE) -> torch.Tensor:
     return rows.view(-1, page_size, rows.shape[-1])
 
 
-def step_indices(layer: LatentLayer, mask: torch.Tensor | None) -> StepIndices:
-    """For the token that `extend` counted in. Under a mask each token is a page, so padding may lie anywhere."""
+def _step_indices(layer: LatentLayer, mask: torch.Tensor | None) -> StepIndices:
+    """Under a mask each token is a page, so padding may lie anywhere."""
     (batch, capacity, _), device = layer.rows.shape, layer.rows.device
     slots, length, most = layer.newest_slots(1).flatten(), layer.get_seq_length(), layer.keys.shape[2]
     if mask is None:

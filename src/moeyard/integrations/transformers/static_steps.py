@@ -66,8 +66,8 @@ class StaticSteps:
 
     def _capture(self) -> tuple["_Step", Step]:
         capacity = min(self._most_tokens, self._length + max(self._length, LEAST_ROOM))
+        step = _Step(self._model, self._prompt, self._mask, self._positions, capacity)
         try:
-            step = _Step(self._model, self._prompt, self._mask, self._positions, capacity)
             step()  # allocates the cache
             before = _host_state(step.cache)
             replay = captured(step, self._prompt.device)
@@ -119,7 +119,11 @@ class _Step:
 
 
 def _static_cache(model: Any, capacity: int) -> Any:
-    cache = transformers.StaticCache(config=model.config, max_cache_len=capacity)
+    try:
+        cache = transformers.StaticCache(config=model.config, max_cache_len=capacity)
+    except KeyError as error:
+        version = transformers.__version__
+        raise NotCapturableError(f"transformers {version} has no static cache for {error} layers") from error
     for index, layer in enumerate(cache.layers):
         if name := _WITHOUT_WINDOW.get(type(layer).__name__):
             cache.layers[index] = getattr(cache_utils, name)(max_cache_len=capacity)
