@@ -3,6 +3,7 @@
 import copy
 import json
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -20,10 +21,19 @@ from moeyard.integrations.transformers.replaying import generate_in_graphs
 
 EAGERLY = "decodes without a CUDA graph"
 FAMILIES = [
-    *("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "mistral4", "deepseek_v32", "glm_moe_dsa", "deepseek_v4"),
+    *(
+        "deepseek_v2",
+        "deepseek_v3",
+        "glm4_moe_lite",
+        "mistral4",
+        "deepseek_v32",
+        "glm_moe_dsa",
+        "deepseek_v4",
+    ),
     *("glm4_moe", "gpt_oss", "granitemoe", "minimax_m2", "mixtral", "qwen3_moe", "qwen3_5_moe_text"),
 ]
 CASES = [(name, 3) for name in FAMILIES] + [(name, 0) for name in ("deepseek_v3", "deepseek_v32", "gpt_oss")]
+TRUE_WIDTHS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
 V4_HAS_A_STATIC_CACHE = hasattr(transformers.cache_utils, "StaticCompressedLayer")
 
 pytestmark = pytest.mark.filterwarnings(f"error:.*{EAGERLY}", "error:attention stays with transformers")
@@ -139,8 +149,6 @@ SETTINGS = {
     "greedy": {},
     "sampled": {"do_sample": True, "temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.3},
     "several samples": {"do_sample": True, "num_return_sequences": 2},
-    "some end": {"eos_token_id": list(range(1, 97, 12))},
-    "all end": {"eos_token_id": list(range(1, 97, 2)), "min_new_tokens": 2},
     "one token": {"max_new_tokens": 1},
 }
 
@@ -153,12 +161,21 @@ def streamed(generate, model, ids, mask, **settings):
 
 @pytest.mark.parametrize("case", SETTINGS)
 def test_gives_the_tokens_of_generate(tiny_model, case, small_caches):
-    given = patch(tiny_model("deepseek_v3"), kv_cache="fp8" if case == "greedy" else None), *batch("cpu", 5, 3)
+    given = (
+        patch(tiny_model("deepseek_v3"), kv_cache="fp8" if case == "greedy" else None),
+        *batch("cpu", 5, 3),
+    )
     expected = streamed(eagerly, *given, **SETTINGS[case])
     assert streamed(generate_in_graphs, *given, **SETTINGS[case]) == expected
-    ends = [row[-1] for row in expected[0]]
-    assert case != "some end" or (0 in ends and len(expected[0][0]) > 7)
-    assert case != "all end" or len(expected[0][0]) < 15
+
+
+def test_requests_end_one_by_one_as_in_generate(tiny_model, device):
+    given = patch(tiny_model("deepseek_v3", **TRUE_WIDTHS).to(device)), *batch(device, 5, padding=3)
+    endless, *_ = streamed(eagerly, *given, do_sample=True)
+    settings = {"do_sample": True, "eos_token_id": [endless[0][5], endless[1][8], endless[2][10]]}
+    expected = streamed(eagerly, *given, **settings)
+    assert streamed(generate_in_graphs, *given, **settings) == expected
+    assert 6 < len(expected[0][0]) < 15 and set(expected[0][0][6:]) == {0}  # the first is padded
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "qwen3_5_moe_text"])
@@ -181,6 +198,16 @@ def test_a_cache_that_counts_on_the_host_falls_back(tiny_model, monkeypatch):
     assert_falls_back(patch(tiny_model("gpt_oss")), "changes cache.layers[0].cumulative_length_int")
 
 
+def test_ranks_in_step_fall_back(tiny_model):
+    model, (ids, mask) = patch(tiny_model("mixtral")), batch("cpu", 5)
+    with (
+        mock.patch.object(model, "_sample", return_value=ids) as loop,
+        pytest.warns(RuntimeWarning, match=f"mixtral {EAGERLY}.*its ranks agree"),
+    ):
+        generate_in_graphs(model, ids, attention_mask=mask, max_new_tokens=2, synced_gpus=True)
+    assert loop.call_args.kwargs["synced_gpus"]
+
+
 def test_a_setting_that_needs_transformers_loop_falls_back(tiny_model):
     assert_falls_back(patch(tiny_model("mixtral")), "prefill_chunk_size", prefill_chunk_size=2)
 
@@ -198,9 +225,6 @@ def replays(monkeypatch):
     return graphs
 
 
-TRUE_WIDTHS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "padding"), CASES)
 def test_replays_one_graph_a_token(runnable, name, padding, device, small_caches, replays):
@@ -211,14 +235,6 @@ def test_replays_one_graph_a_token(runnable, name, padding, device, small_caches
     actual = logits_of(generate_in_graphs, *on_gpu, prompt=6)
     assert typical_error(actual.cpu(), expected) < 10 * torch.finfo(model.dtype).eps
     assert len(replays) == 11
-
-
-@pytest.mark.gpu
-def test_replayed_sampling_ends_as_generate_does(tiny_model, device, replays):
-    given = patch(tiny_model("deepseek_v3", **TRUE_WIDTHS).to(device)), *batch(device, 5, padding=3)
-    settings = SETTINGS["all end"] | {"do_sample": True}
-    assert streamed(generate_in_graphs, *given, **settings) == streamed(eagerly, *given, **settings)
-    assert replays
 
 
 @pytest.mark.gpu

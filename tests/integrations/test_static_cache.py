@@ -95,7 +95,9 @@ def test_one_compiled_graph_serves_every_step(tiny_model, name, kv_cache, graphs
     options = {"attention_mask": mask, "max_new_tokens": 5, "cache_implementation": "static"}
     options |= {"return_dict_in_generate": True, "output_logits": True}
     expected = model.generate(ids, **options).logits
-    config = transformers.CompileConfig(fullgraph=True, backend=lambda *given: graphs.backend(*given), mode=None)
+    config = transformers.CompileConfig(
+        fullgraph=True, backend=lambda *given: graphs.backend(*given), mode=None
+    )
     config._compile_all_devices = True
     torch.testing.assert_close(model.generate(ids, compile_config=config, **options).logits, expected)
     (graph,) = graphs
@@ -134,6 +136,10 @@ def test_a_compiled_step_on_the_gpu(tiny_model, device, graphs):
     ids, mask = batch(device, 6, padding=3)
     expected = stepwise_logits(model, ids, mask, prefill=5)[:, 1:]
     stepwise_logits(patch(model, experts=None), ids[:, :5], mask[:, :5], 5, cache := static_cache(model, 70))
-    step = {"attention_mask": mask, "position_ids": mask.sum(1, keepdim=True) - 1, cache_keyword(model): cache}
+    step = {
+        "attention_mask": mask,
+        "position_ids": mask.sum(1, keepdim=True) - 1,
+        cache_keyword(model): cache,
+    }
     assert typical_error(compiled(model, graphs.backend)(ids[:, 5:], **step).logits, expected) < FP16_LIMIT
     assert "moeyard.mla_decode.default" in graphs[0]

@@ -12,6 +12,7 @@ from moeyard.runtime.program import Program
 from moeyard.runtime.trees import tensors_in
 
 _READS_ON_THE_HOST = ("tolist", "numpy", "cpu", "item", "__bool__", "__int__", "__index__", "__float__")
+_FACTORIES = ("arange", "zeros", "ones", "full", "empty", "eye")
 _DEPENDS_ON_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -86,6 +87,7 @@ class _HostReads(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name = getattr(func, "__name__", "")
         copies = name in ("tensor", "new_tensor", "as_tensor") and not isinstance(args[-1], torch.Tensor)
+        copies |= name in _FACTORIES and (kwargs or {}).get("device") is None
         if (name in _READS_ON_THE_HOST or copies) and not self.recording._in_op:
             self.recording.syncs.append(name)
         return func(*args, **kwargs or {})

@@ -66,8 +66,15 @@ def bytes_read(model: Any, case: Case) -> float:
     for module in experts_modules(model).values():
         missed = (1 - building.top_k_of(model) / module.num_experts) ** case.batch
         unread += missed * _bytes_of(module)
-    cached = case.batch * case.context * (config.kv_lora_rank + config.qk_rope_head_dim) * model.dtype.itemsize
-    return _bytes_of(model) - unread - _bytes_of(model.get_input_embeddings()) + config.num_hidden_layers * cached
+    cached = (
+        case.batch * case.context * (config.kv_lora_rank + config.qk_rope_head_dim) * model.dtype.itemsize
+    )
+    return (
+        _bytes_of(model)
+        - unread
+        - _bytes_of(model.get_input_embeddings())
+        + config.num_hidden_layers * cached
+    )
 
 
 class _Run(transformers.LogitsProcessor):
@@ -80,7 +87,9 @@ class _Run(transformers.LogitsProcessor):
         self._following, self._moments = following, list[float]()
         options = {"max_new_tokens": _UNTIMED + steps, "do_sample": False, "eos_token_id": None}
         with torch.inference_mode():
-            generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[self], streamer=self, **options)
+            generate(
+                ids, attention_mask=torch.ones_like(ids), logits_processor=[self], streamer=self, **options
+            )
         self.step_ms = 1e3 * (self._moments[-1] - self._moments[-1 - steps]) / steps
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:

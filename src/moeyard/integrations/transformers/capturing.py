@@ -36,7 +36,8 @@ def captured(step: Step, device: torch.device) -> Step:
             step()  # loads the kernels, and gives cuBLAS its workspace on this stream
             stream.synchronize()
             torch.cuda.empty_cache()  # a capture that runs out of memory cannot do this
-            graph.capture_begin(capture_error_mode="thread_local")
+            with torch.inference_mode(False):  # it makes tensors that every later capture writes
+                graph.capture_begin(capture_error_mode="thread_local")
             try:
                 with _refusing_syncs():
                     result = step()

@@ -96,8 +96,8 @@ class StaticLatentLayer(StaticLayer):
     cumulative_length: torch.Tensor
 
     def __init__(self, plain: Any, row_dtype: torch.dtype) -> None:
-        self.is_initialized = False
-        super().__init__(max_cache_len=plain.max_cache_len)
+        # The base class would assign None to `keys`, which older compilers then read past the property.
+        self.is_initialized, self.max_cache_len = False, plain.max_cache_len
         self.row_dtype, self.cumulative_length = row_dtype, plain.cumulative_length
         self.handed: tuple[torch.Tensor | None, StepIndices] | None = None
         if plain.is_initialized:
@@ -110,8 +110,7 @@ class StaticLatentLayer(StaticLayer):
 
     @keys.setter
     def keys(self, latent: Any) -> None:
-        if self.is_initialized:
-            self.keys.copy_(latent)
+        self.keys.copy_(latent)
 
     @property
     def values(self) -> Any:
@@ -119,8 +118,7 @@ class StaticLatentLayer(StaticLayer):
 
     @values.setter
     def values(self, rope: Any) -> None:
-        if self.is_initialized:
-            self.values.copy_(rope)
+        self.values.copy_(rope)
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         self.dtype, self.device = key_states.dtype, key_states.device

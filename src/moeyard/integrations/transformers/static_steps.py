@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -72,7 +73,10 @@ class StaticSteps:
             before = _host_state(step.cache)
             replay = captured(step, self._prompt.device)
         except Exception as error:  # a family's code may do anything
-            raise NotCapturableError(f"{type(error).__name__}: {' '.join(str(error).split()):.200}") from error
+            names = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
+            place = next(name for name in reversed(names) if name != "__torch_function__")
+            cause = " ".join(str(error).split())
+            raise NotCapturableError(f"{place} raised {type(error).__name__}: {cause:.200}") from error
         after = _host_state(step.cache)
         if changed := [name for name in after if before.get(name) != after[name]]:
             raise NotCapturableError(f"each step changes {changed[0]}, which a graph would not see")
