@@ -13,7 +13,7 @@ Step = Callable[[], torch.Tensor]
 
 
 class ScalarsOnDevice(TorchFunctionMode):
-    """`torch.tensor(0.0, device=gpu)` copies from the host, which no graph can hold. A fill gives the same."""
+    """`torch.tensor(0.0, device=gpu)` copies from the host, which no graph can hold. A fill is the same."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.tensor and len(args) == 1 and isinstance(args[0], int | float):

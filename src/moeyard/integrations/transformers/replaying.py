@@ -1,4 +1,4 @@
-"""`generate` with one CUDA graph a token. transformers still prepares the inputs, the scores and the stops."""
+"""`generate` with one CUDA graph a token. transformers still prepares inputs, scores and stops."""
 
 import functools
 import warnings
