@@ -5,6 +5,7 @@ from moeyard.attention.cache.layouts import pack_rope_split2, unpack_rope_split2
 from moeyard.attention.decode.api import mla_decode
 from moeyard.attention.decode.mla_plan import MLAPlan
 from moeyard.attention.merge.api import merge_states
+from moeyard.attention.sparse.api import sparse_mla
 from moeyard.ep.api import ExpertParallel
 from moeyard.ep.batch import Dispatched, Handle
 from moeyard.ep.config import EPConfig
@@ -47,6 +48,7 @@ __all__ = [
     "precompile",
     "quantize",
     "route",
+    "sparse_mla",
     "swiglu",
     "unpack_rope_split2",
     "workspace_bytes",

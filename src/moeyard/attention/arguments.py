@@ -14,6 +14,12 @@ def check_indices(plan: Plan, name: str, indices: object, shape: tuple[int | str
     return tensor if tensor.stride(-1) == 1 else plan.contiguous(tensor)
 
 
+def check_sinks(plan: Plan, sinks: torch.Tensor | None, heads: int) -> torch.Tensor | None:
+    if sinks is None:
+        return None
+    return plan.contiguous(check_tensor("sinks", sinks, shape=(heads,), dtypes=[torch.float32]))
+
+
 def scale_for_each(
     plan: Plan, name: str, scale: torch.Tensor | None, count: int, owner: str
 ) -> torch.Tensor | None:

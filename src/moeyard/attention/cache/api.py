@@ -1,5 +1,6 @@
 """`mla_append`: the op, its torch backend and the launch of its C++ kernel."""
 
+import dataclasses
 import math
 from pathlib import Path
 
@@ -11,10 +12,14 @@ from moeyard.attention.cache.layouts import (
     FP8_LARGEST,
     KINDS,
     LEAST_SCALE,
+    PLANAR_GROUP,
+    PLANAR_WIDTHS,
     SCALE_GROUP,
     LatentViews,
     TensorOrPair,
     cache_views,
+    is_planar,
+    planar_views,
     why_unreadable,
 )
 from moeyard.attention.native_operands import cache_constants, element_code, indices, scales, strided
@@ -51,7 +56,13 @@ def mla_append(
     check_limit("latent", tokens, "tokens", MOST_INDEX)
     check_tensor("rope", rope, shape=(tokens, "rope"), dtypes=FLOAT_DTYPES)
     slots = check_indices(plan, "slots", slots, (tokens,))
-    cache = cache_views(kv, (latent.shape[1], rope.shape[1]))
+    widths = latent.shape[1], rope.shape[1]
+    if not is_planar(kv, widths):
+        cache = cache_views(kv, widths)
+    elif widths == PLANAR_WIDTHS:
+        cache = planar_views(kv)
+    else:
+        raise ValueError(f"latent and rope have {widths[0]} + {widths[1]} values; 584-byte pages take 448 + 64")
     check_limit("kv", cache.latent.shape[1], "tokens a page", MOST_INDEX)
     kv_scale = scale_for_each(plan, "kv_scale", kv_scale, tokens, "token")
     backend = plan.choose_backend("mla", backend, lambda name: _why_unsupported(name, cache, plan.info.arch))
@@ -68,6 +79,8 @@ def mla_append(
 def _why_unsupported(backend: str, kv: LatentViews, arch: str) -> str | None:
     """The C++ kernel writes what the C++ decode kernels read. All of those take fp8 queries."""
     case = Case(arch, "fp8", kv.kind, kv.widths, heads=1, queries=1)
+    if kv.kind == "fp8_584":  # wherever 656-byte rows are
+        case = dataclasses.replace(case, cache="fp8_656", widths=(512, 64))
     if backend == "native" and (reason := why_no_variant(backend, case)):
         return reason
     return why_unreadable(backend, kv)
@@ -87,11 +100,16 @@ def _reference(
         latent, rope = latent / kv_scale[kept, None], rope / kv_scale[kept, None]
     place = (slots // page_size, slots % page_size)
     if kv.scales is not None:
-        groups = latent.unflatten(1, (-1, SCALE_GROUP))
+        groups = latent.unflatten(1, (-1, PLANAR_GROUP if kv.kind == "fp8_584" else SCALE_GROUP))
         largest = groups.abs().nan_to_num(0, math.inf).amax(dim=2)
         group_scales = (largest * (1 / FP8_LARGEST)).clamp(min=LEAST_SCALE)
+        if kv.kind == "fp8_584":
+            codes = ((group_scales.view(torch.int32) + 0x7FFFFF) >> 23).clamp(max=254)  # rounded up
+            group_scales = (codes << 23).view(torch.float32)
+            kv.scales[place] = torch.nn.functional.pad(codes, (0, 1)).to(torch.uint8)
+        else:
+            kv.scales[place] = group_scales
         latent = (groups / group_scales[..., None]).flatten(1)
-        kv.scales[place] = group_scales
     for part, values in ((kv.latent, latent), (kv.rope, rope)):
         if part.dtype == FP8:
             values = values.clamp(-FP8_LARGEST, FP8_LARGEST)
@@ -112,6 +130,7 @@ def _launch_native(
         **strided("kv_rope", kv.rope),
         **indices("slots", slots),
         **scales("kv_scale", kv_scale),
+        "kv_scales": kv.scales,
         "latent": latent,
         "rope": rope,
         "latent_stride": latent.stride(0) * latent.element_size(),
@@ -129,7 +148,8 @@ def append_source(widths: tuple[int, int], cache: str, latent: str, rope: str) -
         "mla_append",
         LATENT=widths[0],
         ROPE=widths[1],
-        **cache_constants(cache),
+        **cache_constants("fp8_656" if cache == "fp8_584" else cache),
+        PLANAR=cache == "fp8_584",
         NEW_LATENT=element_code(latent),
         NEW_ROPE=element_code(rope),
     )

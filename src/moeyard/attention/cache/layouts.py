@@ -1,6 +1,7 @@
 """The ways in which queries and caches are stored, each reduced to strided views of its parts."""
 
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import torch
 
@@ -17,6 +18,14 @@ SCALED_ROW_BYTES = 656
 SCALE_GROUP = 128
 LEAST_SCALE = 2.0**-126
 _SCALED_ROPE_START = 528
+
+# A planar page holds rows of 448 fp8 and 64 bf16 values, and after all of them 8 bytes for each row: an E8M0
+# scale for each 64 of its fp8 values, and a spare.
+PLANAR_TOKEN_BYTES = 584
+PLANAR_WIDTHS = (448, 64)
+PLANAR_GROUP = 64
+_PLANAR_ROW_BYTES, _PLANAR_SCALE_BYTES = 576, 8
+
 _BYTE_DTYPES = (torch.uint8, torch.int8, FP8)
 
 TensorOrPair = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
@@ -28,7 +37,7 @@ class LatentViews:
 
     latent: torch.Tensor
     rope: torch.Tensor
-    scales: torch.Tensor | None = None  # only scaled rows have them
+    scales: torch.Tensor | None = None  # fp32 for scaled rows, and bytes for planar pages
 
     @property
     def widths(self) -> tuple[int, int]:
@@ -37,7 +46,9 @@ class LatentViews:
     @property
     def kind(self) -> str:
         """The registry's name for the format."""
-        return KINDS[self.latent.dtype] if self.scales is None else "fp8_656"
+        if self.scales is None:
+            return KINDS[self.latent.dtype]
+        return "fp8_656" if self.scales.dtype == torch.float32 else "fp8_584"
 
     @property
     def parts(self) -> list[torch.Tensor]:
@@ -49,25 +60,60 @@ def query_views(q: TensorOrPair, latent_dim: int) -> LatentViews:
     return _plain_views("q", q, ("tokens", "heads"), latent_dim)
 
 
-def cache_views(kv: TensorOrPair, widths: tuple[int, int]) -> LatentViews:
+def cache_views(kv: TensorOrPair, widths: tuple[int, int], name: str = "kv") -> LatentViews:
     """The parts of a cache whose keys must have these (latent, rope) widths."""
     if isinstance(kv, torch.Tensor) and widths == (512, 64) and _is_scaled(kv):
-        rows = _scaled_views(kv)
+        rows = _scaled_views(kv, name)
     else:
-        rows = _plain_views("kv", kv, ("pages", "page_size"), widths[0])
+        rows = _plain_views(name, kv, ("pages", "page_size"), widths[0])
     if rows.widths != widths:
         raise ValueError(
-            f"kv has rows of {rows.widths[0]} latent + {rows.widths[1]} RoPE values; "
+            f"{name} has rows of {rows.widths[0]} latent + {rows.widths[1]} RoPE values; "
             f"expected {widths[0]} + {widths[1]}"
         )
     if rows.latent.shape[1] == 0:
-        raise ValueError("kv has pages of 0 tokens; expected at least 1")
+        raise ValueError(f"{name} has pages of 0 tokens; expected at least 1")
     return rows
+
+
+def is_planar(kv: TensorOrPair, widths: tuple[int, int]) -> TypeGuard[torch.Tensor]:
+    """Whether `kv` has V4's 584-byte pages, and not plain fp8 rows that happen to be as wide."""
+    if not isinstance(kv, torch.Tensor) or kv.dim() != 3 or sum(widths) == PLANAR_TOKEN_BYTES:
+        return False
+    return kv.shape[2] == PLANAR_TOKEN_BYTES and kv.dtype in _BYTE_DTYPES
+
+
+def planar_views(kv: torch.Tensor, name: str = "kv") -> LatentViews:
+    pages, page_size, _ = kv.shape
+    if page_size == 0:
+        raise ValueError(f"{name} has pages of 0 tokens; expected at least 1")
+    if (pages and not kv[0].is_contiguous()) or kv.storage_offset() % 2 or kv.stride(0) % 2:
+        raise ValueError(f"{name} has strides {kv.stride()}; 584-byte pages must be dense and 2-byte aligned")
+    data, start = kv.view(torch.uint8), int(kv.storage_offset())
+
+    def plane(width: int, offset: int) -> torch.Tensor:
+        return data.as_strided((pages, page_size, width), (kv.stride(0), width, 1), start + offset)
+
+    latent, rope = plane(_PLANAR_ROW_BYTES, 0).tensor_split([PLANAR_WIDTHS[0]], dim=2)
+    scales = plane(_PLANAR_SCALE_BYTES, page_size * _PLANAR_ROW_BYTES)
+    return LatentViews(latent.view(FP8), rope.view(torch.bfloat16), scales)
+
+
+def dequantized_rows(kv: LatentViews, pages: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """The whole rows at these places, in fp32."""
+    latent = kv.latent[pages, rows].float()
+    if kv.scales is not None:
+        scales, group = kv.scales[pages, rows], SCALE_GROUP
+        if kv.kind == "fp8_584":
+            scales, group = scales[:, :-1].view(torch.float8_e8m0fnu).float(), PLANAR_GROUP
+        latent *= scales.repeat_interleave(group, dim=1)
+    return torch.cat((latent, kv.rope[pages, rows].float()), dim=1)
 
 
 def why_unreadable(backend: str, kv: LatentViews) -> str | None:
     """Why a backend cannot use a cache in place. A cache is never copied."""
-    if backend == "native" and not all(map(has_aligned_rows, kv.parts)):
+    rows = kv.parts[:2] if kv.kind == "fp8_584" else kv.parts  # a planar row's scales are only 8 bytes
+    if backend == "native" and not all(map(has_aligned_rows, rows)):
         return "it needs each row of kv to be dense and 16-byte aligned"
     if any(part.stride(2) != 1 and part.shape[2] > 1 for part in kv.parts):
         return "it needs each row of kv to be dense"
@@ -120,9 +166,9 @@ def _is_scaled(kv: torch.Tensor) -> bool:
     return kv.dim() == 3 and kv.shape[2] == SCALED_ROW_BYTES and kv.dtype in _BYTE_DTYPES
 
 
-def _scaled_views(kv: torch.Tensor) -> LatentViews:
+def _scaled_views(kv: torch.Tensor, name: str) -> LatentViews:
     if kv.stride(2) != 1 or any(step % 4 for step in (kv.storage_offset(), *kv.stride()[:2])):
-        raise ValueError(f"kv has strides {kv.stride()}; 656-byte rows must be dense and 4-byte aligned")
+        raise ValueError(f"{name} has strides {kv.stride()}; 656-byte rows must be dense and 4-byte aligned")
     return LatentViews(
         kv[..., :DEFAULT_LATENT].view(FP8),
         kv[..., _SCALED_ROPE_START:].view(torch.bfloat16),

@@ -21,7 +21,7 @@ _MOST_CONTEXT = 1 << 30
 _MOST_TILES = 1 << 30
 
 
-def _empty_results(
+def empty_results(
     q: TensorOrPair,
     kv: TensorOrPair,
     latent_dim: int | None = None,
@@ -42,7 +42,7 @@ def _rounded_context(context: object) -> object:
 
 @op(
     "mla",
-    empty_results=_empty_results,
+    empty_results=empty_results,
     device_of="q",
     hints={"expected_context": _rounded_context},
     samples=imported_on_use("moeyard.attention.decode.samples:mla_decode_samples"),

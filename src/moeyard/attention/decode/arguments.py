@@ -112,7 +112,7 @@ def checked_arguments(
         causal=bool(causal),
         q_scale=scale_for_each(plan, "q_scale", q_scale, batch, "request"),
         kv_scale=scale_for_each(plan, "kv_scale", kv_scale, batch, "request"),
-        out=_output(plan, out, queries.latent),
+        out=checked_output(plan, out, queries.latent),
         lse=plan.empty((tokens, heads), torch.float32),
     )
 
@@ -138,7 +138,7 @@ def _max_queries(given: int | None, tokens: int, batch: int, *, is_ragged: bool)
     return queries
 
 
-def _output(plan: Plan, out: torch.Tensor | None, latent: torch.Tensor) -> torch.Tensor:
+def checked_output(plan: Plan, out: torch.Tensor | None, latent: torch.Tensor) -> torch.Tensor:
     if out is None:
         return plan.empty(latent.shape, out_dtype_for(latent))
     dtypes = FLOAT_DTYPES if latent.dtype == torch.float32 else HALF_DTYPES

@@ -5,7 +5,7 @@ import math
 
 import torch
 
-from moeyard.attention.cache.layouts import SCALE_GROUP, LatentViews
+from moeyard.attention.cache.layouts import LatentViews, dequantized_rows
 from moeyard.attention.decode.arguments import DecodeArguments
 
 
@@ -60,10 +60,7 @@ def _keys(kv: LatentViews, pages: torch.Tensor, length: int) -> torch.Tensor:
     positions = torch.arange(max(0, min(length, len(pages) * page_size)), device=pages.device)
     page = pages[positions // page_size].long()
     present = (page >= 0) & (page < page_count)
-    place = (page[present], positions[present] % page_size)
-    latent = kv.latent[place].float()
-    if kv.scales is not None:
-        latent *= kv.scales[place].repeat_interleave(SCALE_GROUP, dim=1)
-    keys = latent.new_zeros(len(positions), sum(kv.widths))
-    keys[present] = torch.cat((latent, kv.rope[place].float()), dim=1)
+    rows = dequantized_rows(kv, page[present], positions[present] % page_size)
+    keys = rows.new_zeros(len(positions), sum(kv.widths))
+    keys[present] = rows
     return keys

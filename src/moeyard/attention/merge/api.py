@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from moeyard.attention.arguments import MOST_INDEX
+from moeyard.attention.arguments import MOST_INDEX, check_sinks
 from moeyard.formats.elements import DTYPE_CODES
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.checks import FLOAT_DTYPES, ROW_ALIGNMENT, check_limit, check_shape, check_tensor
@@ -41,12 +41,14 @@ def merge_states(
     outs: States,
     lses: States,
     *,
+    sinks: torch.Tensor | None = None,
     backend: str | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Joins results of the same queries over disjoint keys into the result over all of them.
 
     `outs` is [states, tokens, heads, latent] and `lses` [states, tokens, heads]; either may be a list of
-    states. A state whose lse is -inf, or +inf as FlashAttention marks it, is empty.
+    states. A state whose lse is -inf, or +inf as FlashAttention marks it, is empty. `sinks` [heads] multiplies
+    out by sigmoid(lse - sink). The states must be without it, and the returned lse leaves it out.
     """
     (out_groups, shape), (lse_groups, lse_shape) = _groups("outs", outs), _groups("lses", lses)
     dtype = check_tensor("outs", out_groups[0], dtypes=FLOAT_DTYPES).dtype
@@ -54,17 +56,23 @@ def merge_states(
     check_limit("outs", shape[:3].numel(), "rows", MOST_INDEX)
     check_tensor("lses", lse_groups[0], dtypes=[torch.float32])
     check_shape("lses", lse_shape, shape[:3])
+    sinks = check_sinks(plan, sinks, shape[2])
     backend = plan.choose_backend("mla", backend, lambda name: _why_unsupported(name, plan.info.arch))
     out, lse = plan.empty(shape[1:], dtype), plan.empty(lse_shape[1:], torch.float32)
     if backend == "torch" or not shape.numel():
-        plan.compute(_reference, out, lse, _joined(plan, out_groups), _joined(plan, lse_groups))
+        plan.compute(_reference, out, lse, _joined(plan, out_groups), _joined(plan, lse_groups), sinks)
     elif backend == "triton":
         from moeyard.attention.merge.triton.states import launch
 
-        launch(plan, out, lse, _joined(plan, out_groups), _joined(plan, lse_groups))
+        launch(plan, out, lse, _joined(plan, out_groups), _joined(plan, lse_groups), sinks)
     else:
-        _launch_native(plan, out, lse, out_groups, lse_groups)
+        _launch_native(plan, out, lse, out_groups, lse_groups, sinks)
     return out, lse
+
+
+def share_beside_sinks(lse: torch.Tensor, sinks: torch.Tensor) -> torch.Tensor:
+    """What is left of the softmax to the keys. A sink of -inf takes nothing, even from an empty row."""
+    return torch.where(sinks == -math.inf, 1, (lse - sinks).sigmoid())
 
 
 def _groups(name: str, states: States) -> tuple[list[torch.Tensor], torch.Size]:
@@ -92,16 +100,16 @@ def _why_unsupported(backend: str, arch: str) -> str | None:
     return f"it needs sm_90, and this GPU is {arch}" if backend == "native" and arch != "sm_90" else None
 
 
-def _reference(out: torch.Tensor, lse: torch.Tensor, outs: torch.Tensor, lses: torch.Tensor) -> None:
+def _reference(out: torch.Tensor, lse: torch.Tensor, outs: torch.Tensor, lses: torch.Tensor, sinks: torch.Tensor | None) -> None:
     empty = lses.isinf()
     lses = lses.masked_fill(empty, -math.inf)
     terms = (outs.float() * lses.softmax(dim=0)[..., None]).masked_fill(empty[..., None], 0)
-    out.copy_(terms.sum(dim=0))
     lse.copy_(lses.logsumexp(dim=0))
+    out.copy_(terms.sum(dim=0) * (1 if sinks is None else share_beside_sinks(lse, sinks)[..., None]))
 
 
 def _launch_native(
-    plan: Plan, out: torch.Tensor, lse: torch.Tensor, outs: list[torch.Tensor], lses: list[torch.Tensor]
+    plan: Plan, out: torch.Tensor, lse: torch.Tensor, outs: list[torch.Tensor], lses: list[torch.Tensor], sinks: torch.Tensor | None
 ) -> None:
     if len(outs) != len(lses) or len(outs) > _MOST_GROUPS:
         outs, lses = [_joined(plan, outs)], [_joined(plan, lses)]
@@ -114,6 +122,8 @@ def _launch_native(
     params = {
         "outs": outs,
         "lses": [plan.contiguous(each) for each in lses],
+        "sinks": sinks,
+        "heads": lse.shape[1],
         "out": out,
         "lse": lse,
         "rows": lse.numel(),

@@ -1,5 +1,5 @@
 // Adds tokens to the cache, with the bits of the torch backend. A block takes one token, and each thread
-// four values, so a warp holds exactly one scale's group of a scaled row.
+// four values, so a warp holds exactly one scale's group of a scaled row, or two of a planar one.
 #include "hopper.cuh"
 #include "warp_math.cuh"
 
@@ -10,6 +10,7 @@ constexpr Element kCache = Element(CACHE);
 struct Params {
   u8* kv_latent;
   u8* kv_rope;
+  u8* kv_scales;  // of planar pages
   i64 kv_latent_strides[2];
   i64 kv_rope_strides[2];
   const u8* latent;
@@ -44,6 +45,10 @@ DEVICE void store_four(u8* row, int index, float4 v) {
   }
 }
 
+DEVICE float largest_size(float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))); }
+
+DEVICE float scale_for(float largest) { return fmaxf(largest * (1.f / 448), 0x1p-126f); }
+
 DEVICE float4 divided(float4 v, float by) { return {v.x / by, v.y / by, v.z / by, v.w / by}; }
 
 extern "C" __global__ void __launch_bounds__((kLatent + kRope) / 4)
@@ -59,14 +64,19 @@ extern "C" __global__ void __launch_bounds__((kLatent + kRope) / 4)
   if (slot < 0 || slot >= p.slot_count) return;
 
   const i64 page = slot / p.page_size, offset = slot % p.page_size;
+  if constexpr (PLANAR) {  // before the branch, since the last warp has both kinds of values
+    const float least = scale_for(max_over_lanes<1, 16>(largest_size(values)));
+    const u32 code = is_latent ? min((__float_as_uint(least) + 0x7fffff) >> 23, 254u) : 0;  // rounded up
+    if (threadIdx.x % 16 == 0) p.kv_scales[page * p.kv_latent_strides[0] + offset * 8 + threadIdx.x / 16] = code;
+    if (is_latent) values = divided(values, __uint_as_float(code << 23));
+  }
   if (!is_latent) {
     u8* row = p.kv_rope + page * p.kv_rope_strides[0] + offset * p.kv_rope_strides[1];
     return store_four<SCALED_ROWS ? kBf16 : kCache>(row, index, values);
   }
   u8* row = p.kv_latent + page * p.kv_latent_strides[0] + offset * p.kv_latent_strides[1];
-  if constexpr (SCALED_ROWS) {
-    const float own = fmaxf(fmaxf(fabsf(values.x), fabsf(values.y)), fmaxf(fabsf(values.z), fabsf(values.w)));
-    const float scale = fmaxf(max_over_lanes<1, 32>(own) * (1.f / 448), 0x1p-126f);
+  if constexpr (SCALED_ROWS && !PLANAR) {
+    const float scale = scale_for(max_over_lanes<1, 32>(largest_size(values)));
     if (lane_index() == 0) reinterpret_cast<float*>(row + kLatent)[index / 32] = scale;
     values = divided(values, scale);
   }

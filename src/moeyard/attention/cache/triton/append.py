@@ -4,12 +4,13 @@ import torch
 import triton
 import triton.language as tl
 
-from moeyard.attention.cache.layouts import FP8, FP8_LARGEST, LEAST_SCALE, SCALE_GROUP, LatentViews
+from moeyard.attention.cache.layouts import FP8, FP8_LARGEST, LEAST_SCALE, PLANAR_GROUP, SCALE_GROUP, LatentViews
 from moeyard.attention.triton_operands import Widths
 from moeyard.formats.triton_encode import encode_row
 from moeyard.runtime.plan import Plan
 
 _FP8_LARGEST, _LEAST_SCALE, _SCALE_GROUP = map(tl.constexpr, (FP8_LARGEST, LEAST_SCALE, SCALE_GROUP))
+_PLANAR_GROUP = tl.constexpr(PLANAR_GROUP)
 
 
 @triton.jit
@@ -50,10 +51,19 @@ def append_kernel(
         scale = 1.0 if kv_scale is None else tl.load(kv_scale + token * scale_stride)
         latent = _load(new[0] + token * new_strides[0], scale, widths.latent, widths.latent_block)
         if kv[2] is not None:
-            groups = tl.reshape(latent, [widths.latent_block // _SCALE_GROUP, _SCALE_GROUP])
+            is_planar: tl.constexpr = kv[2].dtype.element_ty == tl.uint8
+            group: tl.constexpr = _PLANAR_GROUP if is_planar else _SCALE_GROUP
+            groups = tl.reshape(latent, [widths.latent_block // group, group])
             largest = tl.max(tl.where(groups == groups, tl.abs(groups), 0.0), 1)
             scales = tl.maximum(largest * (1 / _FP8_LARGEST), _LEAST_SCALE)
-            tl.store(kv[2] + offset // 4 + tl.arange(0, scales.shape[0]), scales)
+            columns = tl.arange(0, scales.shape[0])
+            if is_planar:
+                codes = tl.minimum((scales.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23, 254)  # rounded up
+                scales = (codes << 23).to(tl.float32, bitcast=True)
+                stored = tl.where(columns < widths.latent // group, codes, 0)
+                tl.store(kv[2] + page * kv_strides[0] + row * scales.shape[0] + columns, stored)
+            else:
+                tl.store(kv[2] + offset // 4 + columns, scales)
             latent = tl.reshape(tl.div_rn(groups, scales[:, None]), [widths.latent_block])
         _store(kv[0] + offset, latent, widths.latent)
         if widths.rope > 0:

@@ -1,7 +1,7 @@
 // Joins results of the same queries over disjoint keys. Each thread takes VECTOR values of one row, and
 // works out that row's weights for itself, which costs little beside reading the values.
 #include "hopper.cuh"
-#include "warp_math.cuh"
+#include "sink.cuh"
 
 constexpr Element kType = Element(TYPE);
 constexpr Element kHalf = kType == kFp32 ? kFp16 : kType;  // the 16-bit paths are compiled for fp32 too
@@ -10,10 +10,12 @@ constexpr Element kHalf = kType == kFp32 ? kFp16 : kType;  // the 16-bit paths a
 struct Params {
   const void* outs[8];
   const float* lses[8];
+  const float* sinks;
   void* out;
   float* lse;
   i64 rows;
   i64 row_vectors;
+  u32 heads;
   int groups;
   int group_states;
 };
@@ -67,9 +69,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) merge_states(const __grid_
     }
   }
 
+  const float lse = largest + logf(total);
+  const float share = p.sinks ? share_beside_sink(lse, p.sinks[u32(row) % p.heads]) : 1;
   Vector merged;
 #pragma unroll
-  for (int i = 0; i < VECTOR; ++i) merged.values[i] = rounded(sums[i] * inverse_or_zero(total));
+  for (int i = 0; i < VECTOR; ++i) merged.values[i] = rounded(sums[i] * inverse_or_zero(total) * share);
   static_cast<Vector*>(p.out)[vector] = merged;
-  if (vector == row * p.row_vectors) p.lse[row] = largest + logf(total);
+  if (vector == row * p.row_vectors) p.lse[row] = lse;
 }

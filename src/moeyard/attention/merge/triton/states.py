@@ -45,6 +45,12 @@ def merge_row(
 
 
 @triton.jit
+def share_beside_sink(lse: tl.tensor, sink: tl.tensor) -> tl.tensor:
+    """What is left of the softmax to the keys. A sink of -inf takes nothing, even from an empty row."""
+    return tl.where(sink == -float("inf"), 1.0, 1 / (1 + tl.exp(sink - lse)))
+
+
+@triton.jit
 def store_row(
     results: tl.tuple,
     strides: tl.tuple,
@@ -63,13 +69,15 @@ def store_row(
     tl.store(results[1] + row, lse, mask=tl.program_id(2) == 0)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "heads"], do_not_specialize_on_alignment=["sinks"])
 def merge_states_kernel(
     out: tl.tensor,
     lse: tl.tensor,
     outs: tl.tensor,
     lses: tl.tensor,
+    sinks: tl.tensor,
     count: tl.tensor,
+    heads: tl.tensor,
     width: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
@@ -77,11 +85,13 @@ def merge_states_kernel(
     merged, merged_lse = merge_row(
         outs + row * width, lses + row, 0, count - 1, 0, tl.num_programs(0), columns, width, 2, True
     )
+    if sinks is not None:
+        merged *= share_beside_sink(merged_lse, tl.load(sinks + row % heads))
     store_row((out, lse), (width, 0), row, columns, merged, merged_lse, 1, width)
 
 
-def launch(plan: Plan, out: torch.Tensor, lse: torch.Tensor, outs: torch.Tensor, lses: torch.Tensor) -> None:
+def launch(plan: Plan, out: torch.Tensor, lse: torch.Tensor, outs: torch.Tensor, lses: torch.Tensor, sinks: torch.Tensor | None) -> None:
     width = outs.shape[-1]
     block = min(block_of(width), 512)
     grid, states = (lse.numel(), 1, ceil_div(width, block)), map(plan.contiguous, (outs, lses))
-    plan.launch_triton(merge_states_kernel, grid, out, lse, *states, len(outs), width, block)
+    plan.launch_triton(merge_states_kernel, grid, out, lse, *states, sinks, len(outs), lse.shape[1], width, block)

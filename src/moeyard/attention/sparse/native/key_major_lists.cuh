@@ -1,0 +1,89 @@
+// The roles of the key-major kernel, over lists. Its value warpgroups are the dense kernel's.
+#pragma once
+
+#if PLANAR
+#include "planar.cuh"
+#endif
+#include "../../decode/native/key_major.cuh"
+#include "gather.cuh"
+#include "../../merge/native/sink.cuh"
+
+DEVICE void prepare_queries(const Params& p, const Segment& segment, float scale) {
+  Queries& queries = workspace().queries;
+  if constexpr (kDirectProduct) {
+    copy_queries(queries, p, segment);
+  } else {
+    widen_queries(queries, p, segment, scale);
+  }
+#if PLANAR
+  transpose_wide_queries(queries);
+#endif
+  fence_async_proxy();
+  named_sync(kScorerBarrier, kGroupThreads);  // every warp multiplies by all the query rows
+}
+
+DEVICE void multiply_keys(float (&products)[kLogits], TokenScales (&scales)[2], const Stage& stage) {
+#if PLANAR
+  multiply_planar(products, scales, stage);
+#else
+  if constexpr (kScaled) {
+    multiply_scaled(products, scales, stage);
+  } else if constexpr (kDirectProduct) {
+    multiply_directly(products, stage);
+  } else {
+    multiply_widened<(kLatent + kRope) / 32>(products, stage, [](int) {});
+  }
+#endif
+}
+
+DEVICE void mask_unlisted(float (&logits)[kLogits], const Stage& stage) {
+  const u32 listed = listed_bits(stage)[warp_in_group()];
+  if (listed == 0xffff) return;
+#pragma unroll
+  for (int i = 0; i < kLogits; ++i) {
+    if (!(listed >> lane_index() / 4 & 1 << i / 2 % 2 * 8)) logits[i] = -kInfinity;
+  }
+}
+
+// After `Softmax::finish`, by the thread that wrote the row's factor. The merge does it for split lists.
+DEVICE void apply_sinks(const SparseParams& s, const Segment& segment, Handover& handover) {
+  const int row = thread_in_group();
+  if (!s.sinks || !segment.is_whole() || row >= min(kRows, s.heads - first_row())) return;
+  const Workspace& shared = workspace();
+  const float total = shared.sums[0][row] + shared.sums[1][row] + shared.sums[2][row] + shared.sums[3][row];
+  const float lse = (shared.references[row] + __log2f(total)) * kLn2;
+  handover.final_factor[row] *= share_beside_sink(lse, s.sinks[first_row() + row]);
+}
+
+DEVICE void score_list(const SparseParams& s, const Segment& segment, Stage& stage) {
+  const Params p = as_dense(s);
+  const float scale = segment.logit_scale(p);
+  prepare_queries(p, segment, scale);
+  Softmax softmax;
+#pragma unroll 1
+  for (int left = segment.tiles; left > 0; --left, stage.advance()) {
+    float logits[kLogits];
+    TokenScales scales[2];
+    stage.wait_until_loaded();
+    multiply_keys(logits, scales, stage);
+    const OwnRows rows;
+#pragma unroll
+    for (int i = 0; i < kLogits; ++i) {
+      const float factor = kDirectProduct ? scale : workspace().queries.factor[rows[own_of(i)]];
+      logits[i] = fmaf(logits[i], factor, scales[i / 2 % 2].log2_largest);
+    }
+    mask_unlisted(logits, stage);
+
+    Handover& handover = workspace().handovers[stage.index()];
+    softmax.exponentiate(logits, scales, handover);
+    store_transposed(logits, kWeights == kFp16, stage.address() + kTailOffset);
+    fence_async_proxy();
+    if (left == 1) {
+      softmax.finish(p, segment, handover);
+      apply_sinks(s, segment, handover);
+    }
+    warp_arrive(stage.scored());
+  }
+}
+
+DEVICE void sum_listed_values(const SparseParams& s) { sum_values(as_dense(s)); }

@@ -1,0 +1,100 @@
+// The roles of the query-major kernel, over lists.
+#pragma once
+
+#include "../../decode/native/query_major.cuh"
+#include "gather.cuh"
+#include "../../merge/native/sink.cuh"
+
+DEVICE uint2 listed_words(const Stage& stage) { return *reinterpret_cast<const uint2*>(listed_bits(stage)); }
+
+DEVICE void scale_and_mask(float (&logits)[32], float scale, uint2 listed) {
+  const u32 own[2] = {listed.x >> lane_index() % 4 * 2, listed.y >> lane_index() % 4 * 2};
+#pragma unroll
+  for (int i = 0; i < 32; ++i) {
+    const int column = i / 4 * 8 + i % 2;
+    logits[i] = own[column / 32] & 1 << column % 32 ? __fmul_rn(logits[i], scale) : -kInfinity;
+  }
+}
+
+// After `Softmax::finish`. The merge does it for split lists.
+DEVICE void apply_sinks(const SparseParams& s, const Softmax& softmax, float* factors) {
+  __syncwarp();  // a row's four lanes have all written its factor
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = upper_row() + 8 * half;
+    const float lse = (softmax.reference[half] + __log2f(sum_over_lanes<1, 4>(softmax.sum[half]))) * kLn2;
+    if (lane_index() % 4 == 0 && first_row() + row < s.heads)
+      factors[row] *= share_beside_sink(lse, s.sinks[first_row() + row]);
+  }
+}
+
+// As in the dense kernel, a scored tile is held back while keys are waiting, so that its value product runs
+// during the next tile's softmax.
+DEVICE void score_list(const SparseParams& s, const Segment& segment, Stage& stage) {
+  const Params p = as_dense(s);
+  const float scale = segment.logit_scale(p);
+  if (stage.count == 0) ListLoader::gather_queries(p, place_of_queries(p, segment), stage);
+  u32 q[kRegisterSteps][4];
+  take_queries(q, stage);
+  stage.advance();
+
+  u32 held = 0;
+  Softmax softmax;
+#pragma unroll 1
+  for (int left = segment.tiles; left > 0; --left) {
+    float logits[32];
+    stage.wait_until_loaded();
+    start_logits(logits, q, stage);
+    wgmma_wait<1>();
+    if (held && lane_index() == 0) barrier_arrive(held);
+    float* factors = claim_factors(stage);
+    const uint2 listed = listed_words(stage);
+    wgmma_wait<0>();
+    pin_registers(logits);
+
+    const bool scale_first = (listed.x & listed.y) != ~0u || !(scale > 0);
+    if (scale_first) scale_and_mask(logits, scale, listed);
+    softmax.exponentiate(logits, scale_first ? 1 : scale, factors);
+    store_probabilities(logits, stage);
+    if (left == 1) {
+      float* final_factors = claim_factors({stage.count + 1});
+      softmax.finish(p, segment, final_factors);
+      if (s.sinks && segment.is_whole()) apply_sinks(s, softmax, final_factors);
+    }
+
+    held = stage.scored();
+    stage.advance();
+    __syncwarp();
+    if (left == 1 || !stage.is_loaded()) warp_arrive(held), held = 0;
+  }
+}
+
+// The first group is also the loader: it refills each stage that it has released.
+DEVICE void sum_listed_values(const SparseParams& s) {
+  ListLoader loader;
+  if (value_group() == 0) {
+    loader.look_ahead(s);
+    if (!loader.is_done()) loader.look_ahead(s);  // past the first queries, which the scorer fetches
+#pragma unroll 1
+    for (u32 count = 1; count < kStages; ++count) loader.fill(s, {count});
+  }
+  float sums[128] = {};
+  u32 opened = 0;
+  int left = 0;  // tiles of the open segment
+#pragma unroll 1
+  for (Stage stage;; stage.advance()) {
+    if (left == 0) {
+      left = wait_for_segment(opened++).tiles;
+      if (left == 0) return;
+#pragma unroll
+      for (float& sum : sums) sum = 0;
+      stage.wait_until_scored();  // a segment's first stage held its queries
+    } else {
+      stage.wait_until_scored();
+      add_tile(sums, stage);
+      if (--left == 0) store_result(sums, as_dense(s), segment_at(opened - 1), stage);
+    }
+    stage.release();
+    if (value_group() == 0) loader.fill(s, {stage.count + kStages});
+  }
+}

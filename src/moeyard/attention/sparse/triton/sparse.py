@@ -1,0 +1,210 @@
+"""The portable kernel: a program takes a tile of one token's heads, over one piece of its lists."""
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.target_info import cuda_capability_geq, is_hip_cdna3
+
+from moeyard.attention.decode.space import multiplies_in_registers
+from moeyard.attention.decode.triton.attend import _add_product, _latent_logits, _widened, load_queries
+from moeyard.attention.merge.triton.states import merge_row, share_beside_sink, store_row
+from moeyard.attention.sparse.arguments import KeyList, SparseArguments
+from moeyard.attention.sparse.space import Config, Problem
+from moeyard.attention.sparse.triton.gather import gather_keys, list_length
+from moeyard.attention.triton_operands import LN2, LOWEST, Widths, block_of, readable
+from moeyard.runtime.arithmetic import ceil_div
+from moeyard.runtime.plan import Plan
+
+_JOIN_WAYS = 8
+
+
+@triton.jit
+def _attend_list(
+    state: tl.tuple,
+    queries: tl.tuple,
+    keys: tl.tuple,
+    token: tl.tensor,
+    request: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    widths: tl.tuple,
+    stages: tl.constexpr,
+    product: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Adds entries `start` to `end` of one list to the running maxima, totals and sums."""
+    largest, totals, sums = state
+    q_latent, q_rope, scale = queries
+    step: tl.constexpr = totals.shape[0]
+    headroom: tl.constexpr = 0.0 if product == tl.bfloat16 else 14.0  # keeps small weights alive in fp16
+    # As in the dense kernel, scaled rows would spill on these GPUs unless each warp took a slice.
+    is_scaled: tl.constexpr = keys[0][2] is not None
+    slices: tl.constexpr = (
+        4 if is_scaled and is_hip_cdna3() else 8 if is_scaled and cuda_capability_geq(10) else widths.slices
+    )
+    for first in tl.range(start, end, step, num_stages=stages, disable_licm=is_scaled):
+        latent, rope, present = gather_keys(keys, token, request, first + tl.arange(0, step), end, widths)
+        values = _widened(latent)
+        logits = _latent_logits(values, q_latent, slices, product)
+        if widths.rope > 0:
+            logits = _add_product(_widened(rope), tl.trans(q_rope), logits, product)
+        logits = tl.where(present[:, None], logits * scale[None, :], -float("inf"))
+
+        raised = tl.maximum(largest, tl.max(logits, 0))
+        rescale, weights = tl.exp2(largest - raised), tl.exp2(logits - raised[None, :] + headroom)
+        largest, totals = raised, totals * rescale[None, :] + weights
+        sums = _add_product(tl.trans(values), weights.to(product), sums * rescale[None, :], product)
+    return largest, totals, sums
+
+
+@triton.jit(
+    do_not_specialize=["requests", "request_tokens", "splits"],
+    do_not_specialize_on_alignment=["request_ids", "sinks", "q_scale", "kv_scale"],
+)
+def sparse_kernel(
+    q: tl.tuple,
+    q_strides: tl.tuple,
+    keys: tl.tuple,
+    extra_keys: tl.tuple,
+    results: tl.tuple,
+    result_strides: tl.tuple,
+    request_ids: tl.tensor,
+    sinks: tl.tensor,
+    q_scale: tl.tensor,
+    kv_scale: tl.tensor,
+    requests: tl.tensor,
+    request_tokens: tl.tensor,
+    splits: tl.tensor,
+    log2_scale: tl.tensor,
+    heads: tl.constexpr,
+    rows: tl.constexpr,
+    step: tl.constexpr,
+    stages: tl.constexpr,
+    widths: tl.tuple,
+    product: tl.constexpr,
+    lse_unit: tl.constexpr,
+) -> None:
+    """`results` has a row of heads for each piece: the call's own results if lists are not split."""
+    row_tiles: tl.constexpr = (heads + rows - 1) // rows
+    piece = tl.program_id(0) // row_tiles
+    token, head = (piece // splits).to(tl.int64), tl.program_id(0) % row_tiles * rows + tl.arange(0, rows)
+    live, head = head < heads, head.to(tl.int64)
+    q_latent, q_rope, scale = load_queries(
+        q[0] + token * q_strides[0] + head * q_strides[1],
+        q[1] + token * q_strides[2] + head * q_strides[3],
+        live,
+        widths,
+        product,
+    )
+    value_scale = 1.0 if kv_scale is None else tl.load(kv_scale)
+    scale *= log2_scale * value_scale * (1.0 if q_scale is None else tl.load(q_scale))
+
+    request = token // request_tokens if request_ids is None else tl.load(request_ids + token).to(tl.int64)
+    is_known = (request >= 0) & (request < requests)
+    length = tl.where(is_known, list_length(keys, token), 0)
+    extra_length = 0 if extra_keys is None else tl.where(is_known, list_length(extra_keys, token), 0)
+    extra_start = tl.cdiv(length, step) * step  # the second list follows the first one's last step
+    span = tl.cdiv(tl.cdiv(extra_start + extra_length, step), splits) * step
+    start = piece % splits * span
+
+    state = (
+        tl.full([rows], LOWEST, tl.float32),
+        tl.zeros([step, rows], tl.float32),
+        tl.zeros([widths.latent_block, rows], tl.float32),
+    )
+    queries, end = (q_latent, q_rope, scale), tl.minimum(start + span, length)
+    state = _attend_list(state, queries, keys, token, request, start, end, widths, stages, product)
+    if extra_keys is not None:
+        end = tl.minimum(start + span - extra_start, extra_length)
+        start = tl.maximum(start - extra_start, 0)
+        state = _attend_list(state, queries, extra_keys, token, request, start, end, widths, stages, product)
+
+    largest, totals, sums = state
+    total = tl.sum(totals, 0)
+    log2_lse = largest + (tl.log2(total) - (0.0 if product == tl.bfloat16 else 14.0))
+    factor = tl.where(total == 0, 0.0, value_scale / total)
+    if sinks is not None:
+        factor *= share_beside_sink(log2_lse * LN2, tl.load(sinks + head, mask=live, other=0.0))
+    piece, columns = piece.to(tl.int64), tl.arange(0, widths.latent_block)[None, :]
+    tl.store(
+        results[0] + (piece * result_strides[0] + head * result_strides[1])[:, None] + columns,
+        tl.trans(sums * factor[None, :]),
+        mask=live[:, None] & (columns < widths.latent),
+    )
+    tl.store(results[1] + piece * heads + head, log2_lse * lse_unit, mask=live)
+
+
+@triton.jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["sinks"])
+def join_kernel(
+    results: tl.tuple,
+    out_strides: tl.tuple,
+    pieces: tl.tuple,
+    sinks: tl.tensor,
+    splits: tl.tensor,
+    heads: tl.constexpr,
+    width: tl.constexpr,
+    block: tl.constexpr,
+    ways: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, block)
+    first = row // heads * splits * heads + row % heads
+    merged, lse = merge_row(
+        pieces[0] + first * width, pieces[1] + first, 0, splits - 1, 0, heads, columns, width, ways, False
+    )
+    if sinks is not None:
+        merged *= share_beside_sink(lse, tl.load(sinks + row % heads))
+    store_row(results, out_strides, row, columns, merged, lse, heads, width)
+
+
+def launch(plan: Plan, call: SparseArguments, problem: Problem, config: Config) -> None:
+    case, is_split = problem.case, config.splits > 1
+    tokens, heads, width = call.out.shape
+    results = final = (call.out, call.lse)
+    if is_split:
+        shape = (tokens * config.splits, heads)
+        results = (plan.empty((*shape, width), torch.float32), plan.empty(shape, torch.float32))
+    lists = [_operands(each, case.arch) for each in call.lists]
+    plan.launch_triton(
+        sparse_kernel,
+        (tokens * config.splits * ceil_div(heads, config.rows),),
+        q=(call.q.latent, call.q.rope),
+        q_strides=(*call.q.latent.stride()[:2], *call.q.rope.stride()[:2]),
+        keys=lists[0],
+        extra_keys=lists[1] if len(lists) > 1 else None,
+        results=results,
+        result_strides=results[0].stride()[:2],
+        request_ids=call.request_ids,
+        sinks=None if is_split else call.sinks,
+        q_scale=call.q_scale,
+        kv_scale=call.kv_scale,
+        requests=1 if call.requests is None else call.requests,
+        request_tokens=call.request_tokens,
+        splits=config.splits,
+        log2_scale=call.log2_scale,
+        heads=heads,
+        rows=config.rows,
+        step=config.step,
+        stages=config.stages,
+        widths=Widths.of(case.widths, config.warps if multiplies_in_registers(case.arch) else 1),
+        product=tl.float16 if case.cache in ("fp16", "fp8") else tl.bfloat16,
+        lse_unit=1.0 if is_split else LN2.value,
+        num_warps=config.warps,
+        num_stages=config.stages,
+    )
+    if is_split:
+        sizes = config.splits, heads, width, block_of(width), _JOIN_WAYS
+        plan.launch_triton(
+            join_kernel, (tokens * heads,), final, call.out.stride()[:2], results, call.sinks, *sizes
+        )
+
+
+def _operands(keys: KeyList, arch: str) -> tuple[object, ...]:
+    """As `gather_keys` takes a list."""
+    kv, table = keys.kv, keys.block_table
+    strides = (*kv.latent.stride()[:2], *kv.rope.stride()[:2])
+    return (
+        (readable(kv.latent, arch), readable(kv.rope, arch), kv.scales),
+        tuple(map(tl.constexpr, (*strides, keys.page_size))),
+        (keys.indices, keys.lengths, table),
+        (keys.indices.stride(0), keys.indices.shape[1], 0 if table is None else table.stride(0)),
+        (keys.index_end, len(kv.latent)),
+    )
