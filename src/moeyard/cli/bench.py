@@ -103,6 +103,31 @@ def mla(
 
 
 @bench.command()
+def sparse(
+    shapes: Annotated[
+        list[str] | None, typer.Argument(help=f"TOKENS,HEADS,K, and for a second list ,K. {_STANDARD}")
+    ] = None,
+    kv_cache: Annotated[
+        str | None, typer.Option(help="fp8_656 (the default), fp8_584, bf16, fp16 or fp8.")
+    ] = None,
+    config: Annotated[
+        list[str] | None, typer.Option(help="A configuration to time as well, such as rows=32,splits=4.")
+    ] = None,
+    backend: BackendOption = None,
+    quick: QuickOption = False,
+    no_overlap: NoOverlapOption = False,
+    device: DeviceOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Sparse MLA, in decode and prefill."""
+    from moeyard.bench import sparse as op
+
+    _run(
+        op, shapes, given(kv_cache=kv_cache, configs=config or None), backend, quick, no_overlap, device, json
+    )
+
+
+@bench.command()
 def moe(
     shapes: Annotated[
         list[str] | None, typer.Argument(help=f"TOKENS,HIDDEN,INNER,EXPERTS,TOP_K. {_STANDARD}")

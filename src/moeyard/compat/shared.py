@@ -9,7 +9,7 @@ def refuse_unless_default(**given_and_default: tuple[object, object]) -> None:
     """Ignoring an option that changes the result would give a wrong one in silence."""
     for name, (given, default) in given_and_default.items():
         if isinstance(given, torch.Tensor) or given != default:
-            raise ValueError(f"{name} is set, but moeyard does plain dense decode only; expected {default!r}")
+            raise ValueError(f"{name} is set, but this call cannot honour it; expected {default!r}")
 
 
 def check_indices(

@@ -62,7 +62,9 @@ def mla_append(
     elif widths == PLANAR_WIDTHS:
         cache = planar_views(kv)
     else:
-        raise ValueError(f"latent and rope have {widths[0]} + {widths[1]} values; 584-byte pages take 448 + 64")
+        raise ValueError(
+            f"latent and rope have {widths[0]} + {widths[1]} values; 584-byte pages take 448 + 64"
+        )
     check_limit("kv", cache.latent.shape[1], "tokens a page", MOST_INDEX)
     kv_scale = scale_for_each(plan, "kv_scale", kv_scale, tokens, "token")
     backend = plan.choose_backend("mla", backend, lambda name: _why_unsupported(name, cache, plan.info.arch))

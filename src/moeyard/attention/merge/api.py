@@ -100,7 +100,9 @@ def _why_unsupported(backend: str, arch: str) -> str | None:
     return f"it needs sm_90, and this GPU is {arch}" if backend == "native" and arch != "sm_90" else None
 
 
-def _reference(out: torch.Tensor, lse: torch.Tensor, outs: torch.Tensor, lses: torch.Tensor, sinks: torch.Tensor | None) -> None:
+def _reference(
+    out: torch.Tensor, lse: torch.Tensor, outs: torch.Tensor, lses: torch.Tensor, sinks: torch.Tensor | None
+) -> None:
     empty = lses.isinf()
     lses = lses.masked_fill(empty, -math.inf)
     terms = (outs.float() * lses.softmax(dim=0)[..., None]).masked_fill(empty[..., None], 0)
@@ -109,7 +111,12 @@ def _reference(out: torch.Tensor, lse: torch.Tensor, outs: torch.Tensor, lses: t
 
 
 def _launch_native(
-    plan: Plan, out: torch.Tensor, lse: torch.Tensor, outs: list[torch.Tensor], lses: list[torch.Tensor], sinks: torch.Tensor | None
+    plan: Plan,
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    outs: list[torch.Tensor],
+    lses: list[torch.Tensor],
+    sinks: torch.Tensor | None,
 ) -> None:
     if len(outs) != len(lses) or len(outs) > _MOST_GROUPS:
         outs, lses = [_joined(plan, outs)], [_joined(plan, lses)]

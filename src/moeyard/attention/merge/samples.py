@@ -26,10 +26,18 @@ def merge_states_samples(device: torch.device) -> Iterator[Sample]:
             lses[0, 0, 0], lses[1, 0, 1], lses[:, -1] = -math.inf, math.inf, -math.inf
             outs[lses.isinf()] = math.nan
             form = "listed" if as_lists else "stacked"
+            arguments: dict[str, object] = {
+                "outs": list(outs) if as_lists else outs,
+                "lses": list(lses) if as_lists else lses,
+            }
+            sinks = torch.full((_HEADS,), -math.inf, dtype=torch.float32, device=device)
+            if states == 3:
+                sinks[1:] = 100 + normal(_HEADS - 1)
+                arguments["sinks"] = sinks
             yield Sample(
                 f"{states} {form} states of {width} in {str(dtype).removeprefix('torch.')}",
-                {"outs": list(outs) if as_lists else outs, "lses": list(lses) if as_lists else lses},
-                functools.partial(_judge, outs, lses),
+                arguments,
+                functools.partial(_judge, outs, lses, sinks),
             )
 
 
@@ -37,8 +45,10 @@ def compare_merge_states(actual: State, expected: State, _: object) -> Iterator[
     return state_errors(actual, expected)
 
 
-def _judge(outs: torch.Tensor, lses: torch.Tensor, result: State) -> Iterator[Error]:
+def _judge(outs: torch.Tensor, lses: torch.Tensor, sinks: torch.Tensor, result: State) -> Iterator[Error]:
     weights = lses.double().exp().masked_fill(lses.isinf(), 0)
     total = weights.sum(dim=0)
     sums = (outs.double().nan_to_num(0) * weights[..., None]).sum(dim=0)
-    return state_errors(result, (sums / total.where(total > 0, 1)[..., None], total.log()))
+    return state_errors(
+        result, (sums / (total + sinks.double().exp()).where(total > 0, 1)[..., None], total.log())
+    )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import torch
 
@@ -27,9 +28,14 @@ from moeyard.runtime.ops import imported_on_use, op
 from moeyard.runtime.plan import Plan
 
 
+def _empty_results(return_max_logits: bool = False, **arguments: Any) -> tuple[torch.Tensor, ...]:
+    out, lse = empty_results(**arguments)
+    return (out, lse, torch.empty_like(lse)) if return_max_logits else (out, lse)
+
+
 @op(
     "mla",
-    empty_results=empty_results,
+    empty_results=_empty_results,
     device_of="q",
     samples=imported_on_use("moeyard.attention.sparse.samples:sparse_mla_samples"),
     compare=imported_on_use("moeyard.attention.sparse.samples:compare_sparse_mla"),
@@ -52,11 +58,12 @@ def sparse_mla(
     q_scale: torch.Tensor | None = None,
     kv_scale: torch.Tensor | None = None,
     latent_dim: int | None = None,
+    return_max_logits: bool = False,
     out: torch.Tensor | None = None,
     backend: str | None = None,
     batch_invariant: bool = False,
     config: str | None = None,
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> tuple[torch.Tensor, ...]:
     """Attention of each token over its own list of cached tokens. docs/sparse.md describes each option.
 
     `q` is [tokens, heads, latent + rope], and `indices` [tokens, k] slots of `kv`, or with `block_table`
@@ -92,6 +99,7 @@ def sparse_mla(
         kv_scale=checked_scale("kv_scale", kv_scale),
         out=checked_output(plan, out, queries.latent),
         lse=plan.empty((tokens, heads), torch.float32),
+        max_logits=plan.empty((tokens, heads), torch.float32) if return_max_logits else None,
     )
 
     cache = lists[0].kv.kind
@@ -103,8 +111,9 @@ def sparse_mla(
         plan.compute(reference.sparse_mla, call)
     elif call.out.numel():
         tiles = sum(ceil_div(each.indices.shape[1], TILE) for each in lists)
-        _launch(plan, call, Problem(case, tokens, max(tiles, 1), bool(batch_invariant)), backend, config)
-    return call.out, call.lse
+        problem = Problem(case, tokens, max(tiles, 1), bool(batch_invariant), bool(return_max_logits))
+        _launch(plan, call, problem, backend, config)
+    return (call.out, call.lse) if call.max_logits is None else (call.out, call.lse, call.max_logits)
 
 
 def _why_unsupported(backend: str, call: SparseArguments, case: Case) -> str | None:

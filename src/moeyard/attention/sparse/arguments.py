@@ -47,6 +47,7 @@ class SparseArguments:
     kv_scale: torch.Tensor | None
     out: torch.Tensor
     lse: torch.Tensor
+    max_logits: torch.Tensor | None
 
     @property
     def request_tokens(self) -> int:

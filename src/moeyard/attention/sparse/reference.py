@@ -12,6 +12,8 @@ from moeyard.attention.sparse.arguments import KeyList, SparseArguments
 def sparse_mla(call: SparseArguments) -> None:
     call.out.zero_()
     call.lse.fill_(-math.inf)
+    if call.max_logits is not None:
+        call.max_logits.fill_(-math.inf)
     tokens, _, latent_dim = call.out.shape
     requests = [token // call.request_tokens for token in range(tokens)]
     for token, request in enumerate(requests if call.request_ids is None else call.request_ids.tolist()):
@@ -30,6 +32,8 @@ def sparse_mla(call: SparseArguments) -> None:
         out = logits.softmax(dim=1).masked_fill(lse[:, None] == -math.inf, 0) @ keys[:, :latent_dim]
         call.out[token] = out if call.sinks is None else out * share_beside_sinks(lse, call.sinks)[:, None]
         call.lse[token] = lse
+        if call.max_logits is not None:
+            call.max_logits[token] = logits.amax(dim=1)
 
 
 def _listed_keys(keys: KeyList, token: int, request: int) -> torch.Tensor:

@@ -30,11 +30,14 @@ class Problem:
     tokens: int
     tiles: int  # of a token whose lists are full
     batch_invariant: bool = False
+    max_logits: bool = False  # whether each row's largest logit is wanted
 
     @property
     def key_bytes(self) -> int:
         cache = self.case.cache
-        return {"fp8_656": 656, "fp8_584": 584}.get(cache, sum(self.case.widths) * (2 if cache in HALF else 1))
+        return {"fp8_656": 656, "fp8_584": 584}.get(
+            cache, sum(self.case.widths) * (2 if cache in HALF else 1)
+        )
 
     def piece_bytes(self, splits: int) -> int:
         """Of the pieces' results, at 16 bits a value."""
@@ -103,7 +106,7 @@ def estimated_us(problem: Problem, config: Config, info: DeviceInfo) -> float:
 
 def _split_counts(problem: Problem) -> list[int]:
     """For each length of a piece, the fewest splits that give it."""
-    if problem.batch_invariant:
+    if problem.batch_invariant or problem.max_logits:
         return [1]
     spans = {ceil_div(problem.tiles, splits) for splits in range(1, _MOST_SPLITS + 1)}
     counts = sorted(ceil_div(problem.tiles, span) for span in spans)
@@ -114,6 +117,8 @@ def _native(problem: Problem, info: DeviceInfo) -> Iterator[Config]:
     """Among those with one estimate, the likeliest comes first."""
     case = problem.case
     sizes = [*(_HALF_TILE_US if case.cache in HALF else _FP8_TILE_US)]
+    if problem.max_logits and case.cache not in HALF:
+        sizes = sizes[:2]  # more rows leave no registers for their maxima
     enough = next((rows for rows in sizes if rows >= case.heads), sizes[-1])
     for rows in [enough] if problem.batch_invariant else [rows for rows in sizes if rows <= enough]:
         depths = range(_MOST_STAGES, 1, -1)

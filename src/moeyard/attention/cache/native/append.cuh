@@ -45,7 +45,9 @@ DEVICE void store_four(u8* row, int index, float4 v) {
   }
 }
 
-DEVICE float largest_size(float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))); }
+DEVICE float largest_size(float4 v) {
+  return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)));
+}
 
 DEVICE float scale_for(float largest) { return fmaxf(largest * (1.f / 448), 0x1p-126f); }
 
@@ -67,7 +69,8 @@ extern "C" __global__ void __launch_bounds__((kLatent + kRope) / 4)
   if constexpr (PLANAR) {  // before the branch, since the last warp has both kinds of values
     const float least = scale_for(max_over_lanes<1, 16>(largest_size(values)));
     const u32 code = is_latent ? min((__float_as_uint(least) + 0x7fffff) >> 23, 254u) : 0;  // rounded up
-    if (threadIdx.x % 16 == 0) p.kv_scales[page * p.kv_latent_strides[0] + offset * 8 + threadIdx.x / 16] = code;
+    if (threadIdx.x % 16 == 0)
+      p.kv_scales[page * p.kv_latent_strides[0] + offset * 8 + threadIdx.x / 16] = code;
     if (is_latent) values = divided(values, __uint_as_float(code << 23));
   }
   if (!is_latent) {

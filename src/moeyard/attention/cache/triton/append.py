@@ -4,7 +4,14 @@ import torch
 import triton
 import triton.language as tl
 
-from moeyard.attention.cache.layouts import FP8, FP8_LARGEST, LEAST_SCALE, PLANAR_GROUP, SCALE_GROUP, LatentViews
+from moeyard.attention.cache.layouts import (
+    FP8,
+    FP8_LARGEST,
+    LEAST_SCALE,
+    PLANAR_GROUP,
+    SCALE_GROUP,
+    LatentViews,
+)
 from moeyard.attention.triton_operands import Widths
 from moeyard.formats.triton_encode import encode_row
 from moeyard.runtime.plan import Plan

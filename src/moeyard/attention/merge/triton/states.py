@@ -90,8 +90,17 @@ def merge_states_kernel(
     store_row((out, lse), (width, 0), row, columns, merged, merged_lse, 1, width)
 
 
-def launch(plan: Plan, out: torch.Tensor, lse: torch.Tensor, outs: torch.Tensor, lses: torch.Tensor, sinks: torch.Tensor | None) -> None:
+def launch(
+    plan: Plan,
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    outs: torch.Tensor,
+    lses: torch.Tensor,
+    sinks: torch.Tensor | None,
+) -> None:
     width = outs.shape[-1]
     block = min(block_of(width), 512)
     grid, states = (lse.numel(), 1, ceil_div(width, block)), map(plan.contiguous, (outs, lses))
-    plan.launch_triton(merge_states_kernel, grid, out, lse, *states, sinks, len(outs), lse.shape[1], width, block)
+    plan.launch_triton(
+        merge_states_kernel, grid, out, lse, *states, sinks, len(outs), lse.shape[1], width, block
+    )

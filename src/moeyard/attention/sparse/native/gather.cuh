@@ -60,8 +60,8 @@ DEVICE void gather_keys(const SparseParams& s, int list, const Place& place, con
   const u8* latent = s.latents[list] + page_start + place.row * s.latent_row_strides[list];
   if constexpr (kPlanar) {
     if (lane_index() < 16) {
-      copy_8_bytes(stage.address() + kScalesOffset + 8 * own_row(), s.scales[list] + page_start + 8 * place.row,
-                   present);
+      copy_8_bytes(stage.address() + kScalesOffset + 8 * own_row(),
+                   s.scales[list] + page_start + 8 * place.row, present);
     }
     gather_part<256>(p, stage.address(), latent, present_rows);
     gather_part<128>(p, stage.address() + 2 * kChunkBytes, latent + 256, present_rows);
@@ -70,7 +70,8 @@ DEVICE void gather_keys(const SparseParams& s, int list, const Place& place, con
                      present_rows);
   } else {
     if constexpr (kRope > 0) {
-      const u8* rope = s.ropes[list] + page * s.rope_page_strides[list] + place.row * s.rope_row_strides[list];
+      const u8* rope =
+          s.ropes[list] + page * s.rope_page_strides[list] + place.row * s.rope_row_strides[list];
       gather_part<kRopeBytes>(p, stage.address() + kTailOffset, rope, present_rows);
     }
     if (kScaled && lane_index() < 16) {
@@ -88,7 +89,8 @@ DEVICE void prefetch_queries(const SparseParams& s, int token) {
   constexpr int kLines = kLatent * 2 / 128;
   const int rows = min(kRows, s.heads - first_row());
   const auto prefetch = [&](const u8* part, const i64(&strides)[2], int row) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(part + token * strides[0] + (first_row() + row) * strides[1]));
+    asm volatile(
+        "prefetch.global.L2 [%0];" ::"l"(part + token * strides[0] + (first_row() + row) * strides[1]));
   };
 #pragma unroll 1
   for (int line = thread_in_group(); line < rows * kLines; line += kGroupThreads) {

@@ -1,10 +1,11 @@
-// Joins the pieces of split lists, and applies the sinks. A thread has 8 columns of one row. WAYS neighbouring
-// lanes have the same, and each takes every WAYS-th piece, so that all of a row's loads start together.
-#include "hopper.cuh"
+// Joins the pieces of split lists, and applies the sinks. A thread has 8 columns of one row. WAYS
+// neighbouring lanes have the same, and each takes every WAYS-th piece, so that all of a row's loads start
+// together.
 #include "../../merge/native/sink.cuh"
+#include "hopper.cuh"
 
 constexpr int kUnitsInRow = LATENT / 8, kGroups = LATENT / 256;  // a group's 32 units have one scale
-constexpr int kWays = WAYS, kEach = EACH;                         // pieces of one thread
+constexpr int kWays = WAYS, kEach = EACH;                        // pieces of one thread
 
 struct Params {
   const uint4* partials;        // fp16 [tokens, splits, heads, latent]
@@ -36,7 +37,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) sparse_join(const __grid_c
     const int piece = i * kWays + way;
     const i64 stored = (i64(token) * p.splits + piece) * p.heads + head;
     values[i] = piece < p.splits ? __ldcg(p.partials + stored * kUnitsInRow + unit) : uint4{};
-    stats[i] = piece < p.splits ? __ldcg(p.partial_stats + stored * kGroups + unit / 32) : float2{-kInfinity, 0};
+    stats[i] =
+        piece < p.splits ? __ldcg(p.partial_stats + stored * kGroups + unit / 32) : float2{-kInfinity, 0};
   }
 #pragma unroll
   for (const float2& each : stats) largest = fmaxf(largest, each.x);

@@ -5,8 +5,8 @@
 #include "planar.cuh"
 #endif
 #include "../../decode/native/key_major.cuh"
-#include "gather.cuh"
 #include "../../merge/native/sink.cuh"
+#include "gather.cuh"
 
 DEVICE void prepare_queries(const Params& p, const Segment& segment, float scale) {
   Queries& queries = workspace().queries;
@@ -55,11 +55,39 @@ DEVICE void apply_sinks(const SparseParams& s, const Segment& segment, Handover&
   handover.final_factor[row] *= share_beside_sink(lse, s.sinks[first_row() + row]);
 }
 
+// The softmax's references only stay near the rows' maxima, so a caller who wants those needs more.
+struct MaxLogits {
+  float largest[kOwnRows];  // over this lane's tokens only
+
+  DEVICE MaxLogits() {
+#pragma unroll
+    for (float& each : largest) each = -kInfinity;
+  }
+
+  DEVICE void add(const float (&logits)[kLogits], const TokenScales (&scales)[2]) {
+#pragma unroll
+    for (int i = 0; i < kLogits; ++i)
+      largest[own_of(i)] = fmaxf(largest[own_of(i)], logits[i] - scales[i / 2 % 2].log2_largest);
+  }
+
+  // After `Softmax::finish`, whose barrier ends the softmax's use of `maxima`.
+  DEVICE void store(const SparseParams& s, const Segment& segment) {
+    ByWarp& maxima = workspace().maxima;
+    share_rows(maxima, largest, [](float a, float b) { return fmaxf(a, b); });
+    named_sync(kScorerBarrier, kGroupThreads);  // all four warps' maxima are written
+    if (const int row = thread_in_group(); row < kRows) {
+      const float top = fmaxf(fmaxf(maxima[0][row], maxima[1][row]), fmaxf(maxima[2][row], maxima[3][row]));
+      store_max_logit(s, segment, row, top);
+    }
+  }
+};
+
 DEVICE void score_list(const SparseParams& s, const Segment& segment, Stage& stage) {
   const Params p = as_dense(s);
   const float scale = segment.logit_scale(p);
   prepare_queries(p, segment, scale);
   Softmax softmax;
+  MaxLogits max_logits;
 #pragma unroll 1
   for (int left = segment.tiles; left > 0; --left, stage.advance()) {
     float logits[kLogits];
@@ -73,6 +101,7 @@ DEVICE void score_list(const SparseParams& s, const Segment& segment, Stage& sta
       logits[i] = fmaf(logits[i], factor, scales[i / 2 % 2].log2_largest);
     }
     mask_unlisted(logits, stage);
+    if constexpr (kMaxLogits) max_logits.add(logits, scales);
 
     Handover& handover = workspace().handovers[stage.index()];
     softmax.exponentiate(logits, scales, handover);
@@ -81,6 +110,7 @@ DEVICE void score_list(const SparseParams& s, const Segment& segment, Stage& sta
     if (left == 1) {
       softmax.finish(p, segment, handover);
       apply_sinks(s, segment, handover);
+      if constexpr (kMaxLogits) max_logits.store(s, segment);
     }
     warp_arrive(stage.scored());
   }

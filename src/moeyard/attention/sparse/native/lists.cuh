@@ -5,7 +5,7 @@
 #include "../../decode/native/loader.cuh"
 
 constexpr bool kPlanar = PLANAR;  // V4's pages: 448 fp8 and 64 bf16 values a row, and then the rows' scales
-constexpr bool kHasExtra = EXTRA_PAGE_SIZE > 0, kHasTables = HAS_TABLES;
+constexpr bool kHasExtra = EXTRA_PAGE_SIZE > 0, kHasTables = HAS_TABLES, kMaxLogits = MAX_LOGITS;
 constexpr int kExtraPageSize = kHasExtra ? EXTRA_PAGE_SIZE : 1;
 
 // An array of two has an entry for each list. Strides of caches, queries and results count bytes.
@@ -39,6 +39,7 @@ struct SparseParams {
   u8* out;
   i64 out_strides[2];
   float* lse;
+  float* max_logits;      // only of lists that are not split
   u8* partials;           // fp16 [tokens, splits, heads, latent]
   float2* partial_stats;  // as in the dense kernel
   u64 cache_policy;
@@ -98,7 +99,13 @@ DEVICE Segment segment_of_turn(const SparseParams& s, u32 turn) {
           s.splits == 1 ? -1 : int(piece)};
 }
 
-// ---- A bit for each token of a stage's tile: whether it names a key. The dense scan's place is free for them.
+DEVICE void store_max_logit(const SparseParams& s, const Segment& segment, int row, float log2_largest) {
+  const int head = first_row() + row;
+  if (head < s.heads) s.max_logits[i64(segment.first_token) * s.heads + head] = log2_largest * kLn2;
+}
+
+// ---- A bit for each token of a stage's tile: whether it names a key. The dense scan's place is free for
+// them.
 
 DEVICE u16* listed_bits(const Stage& stage) {
   static_assert(kStages * kTile / 8 <= sizeof(Scan));
@@ -110,7 +117,7 @@ DEVICE u16* listed_bits(const Stage& stage) {
 constexpr int kPlanarFp8Bytes = 448, kPlanarGroups = 7;
 
 struct alignas(128) PlanarExtras {
-  u8 wide_values[kChunkBytes];                   // the 64 bf16 columns, which the scorer rewrites as fp16
+  u8 wide_values[kChunkBytes];                    // the 64 bf16 columns, which the scorer rewrites as fp16
   u16 relative_scales[kPlanarGroups + 1][kTile];  // fp16; the last row is only padding
 };
 static_assert(!kPlanar || (sizeof(PlanarExtras) == PLANAR_STAGE_BYTES && SHARED_BYTES % 128 == 0));

@@ -10,7 +10,7 @@
 
 // In a token's unit its largest scale is 2^7, since 448 of those still fit fp16.
 constexpr int kUnitBelowScale = 7;
-constexpr int kLeastScaleByte = 127 - 60;  // keeps the unit's inverse finite
+constexpr int kLeastScaleByte = 127 - 60;        // keeps the unit's inverse finite
 constexpr int kWideUnits = kPlanarFp8Bytes / 8;  // where the 16-bit columns start in a query row
 
 DEVICE float power_of_two(int exponent) { return __uint_as_float(max(exponent + 127, 0) << 23); }
@@ -39,9 +39,7 @@ struct PlanarToken {
   uint2 scale_bytes;
   int unit_byte;  // the unit, with the scales' bias
 
-  DEVICE u32 scale_byte(int group) const {
-    return __byte_perm(scale_bytes.x, scale_bytes.y, group) & 0xff;
-  }
+  DEVICE u32 scale_byte(int group) const { return __byte_perm(scale_bytes.x, scale_bytes.y, group) & 0xff; }
 
   // Twice over, as fp16.
   DEVICE u32 relative_scale(int group) const {
@@ -57,7 +55,8 @@ struct PlanarToken {
     u32 pairs[2][4], sizes = 0;
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const uint4 unit = *reinterpret_cast<const uint4*>(extras.wide_values + swizzled(token, 2 * quarter + side));
+      const uint4 unit =
+          *reinterpret_cast<const uint4*>(extras.wide_values + swizzled(token, 2 * quarter + side));
       pairs[side][0] = unit.x, pairs[side][1] = unit.y, pairs[side][2] = unit.z, pairs[side][3] = unit.w;
 #pragma unroll
       for (u32 pair : pairs[side]) asm("max.u16x2 %0, %0, %1;" : "+r"(sizes) : "r"(pair & 0x7fff7fff));
@@ -77,7 +76,8 @@ struct PlanarToken {
       extras.relative_scales[group + quarter][token] = relative_scale(group + quarter);
 #pragma unroll
     for (int unit = 0; unit < 8; ++unit) {
-      const FloatPair low = widen_pair<kBf16>(pairs[0][unit / 2]), high = widen_pair<kBf16>(pairs[1][unit / 2]);
+      const FloatPair low = widen_pair<kBf16>(pairs[0][unit / 2]),
+                      high = widen_pair<kBf16>(pairs[1][unit / 2]);
       const u32 pair = round_pair<kFp16>((unit % 2 ? low.y : low.x) * scales.unscale,
                                          (unit % 2 ? high.y : high.x) * scales.unscale);
       reinterpret_cast<u32*>(extras.wide_values + swizzled(token, unit))[quarter] = pair;

@@ -2,17 +2,20 @@
 #pragma once
 
 #include "../../decode/native/query_major.cuh"
-#include "gather.cuh"
 #include "../../merge/native/sink.cuh"
+#include "gather.cuh"
 
 DEVICE uint2 listed_words(const Stage& stage) { return *reinterpret_cast<const uint2*>(listed_bits(stage)); }
 
 DEVICE void scale_and_mask(float (&logits)[32], float scale, uint2 listed) {
   const u32 own[2] = {listed.x >> lane_index() % 4 * 2, listed.y >> lane_index() % 4 * 2};
 #pragma unroll
+  for (float& logit : logits) logit = __fmul_rn(logit, scale);
+  pin_registers(logits);  // or the compiler keeps both versions, and spills
+#pragma unroll
   for (int i = 0; i < 32; ++i) {
     const int column = i / 4 * 8 + i % 2;
-    logits[i] = own[column / 32] & 1 << column % 32 ? __fmul_rn(logits[i], scale) : -kInfinity;
+    if (!(own[column / 32] & 1 << column % 32)) logits[i] = -kInfinity;
   }
 }
 
@@ -25,6 +28,16 @@ DEVICE void apply_sinks(const SparseParams& s, const Softmax& softmax, float* fa
     const float lse = (softmax.reference[half] + __log2f(sum_over_lanes<1, 4>(softmax.sum[half]))) * kLn2;
     if (lane_index() % 4 == 0 && first_row() + row < s.heads)
       factors[row] *= share_beside_sink(lse, s.sinks[first_row() + row]);
+  }
+}
+
+DEVICE void store_max_logits(const SparseParams& s, const Segment& segment, const Softmax& softmax) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = upper_row() + 8 * half;
+    const float reference = softmax.reference[half];
+    if (lane_index() % 4 == 0)
+      store_max_logit(s, segment, row, reference == kLowest ? -kInfinity : reference + kHeadroom);
   }
 }
 
@@ -60,6 +73,7 @@ DEVICE void score_list(const SparseParams& s, const Segment& segment, Stage& sta
       float* final_factors = claim_factors({stage.count + 1});
       softmax.finish(p, segment, final_factors);
       if (s.sinks && segment.is_whole()) apply_sinks(s, softmax, final_factors);
+      if constexpr (kMaxLogits) store_max_logits(s, segment, softmax);
     }
 
     held = stage.scored();

@@ -11,7 +11,13 @@ from moeyard.attention.decode.space import is_query_major
 from moeyard.attention.native_operands import cache_constants, element_code, indices, strided
 from moeyard.attention.registry import HALF
 from moeyard.attention.sparse.arguments import KeyList, SparseArguments
-from moeyard.attention.sparse.space import PLANAR_STAGE_BYTES, Config, Problem, dense_shared_bytes, shared_bytes
+from moeyard.attention.sparse.space import (
+    PLANAR_STAGE_BYTES,
+    Config,
+    Problem,
+    dense_shared_bytes,
+    shared_bytes,
+)
 from moeyard.runtime.arithmetic import ceil_div, next_power_of_two
 from moeyard.runtime.cpp.params import EVICT_FIRST, EVICT_NORMAL
 from moeyard.runtime.cpp.source import KernelSource
@@ -42,6 +48,7 @@ def launch(plan: Plan, call: SparseArguments, problem: Problem, config: Config) 
         **strided("q_latent", call.q.latent),
         **strided("q_rope", call.q.rope),
         **indices("request_ids", call.request_ids),
+        "max_logits": call.max_logits,
         "q_scale": call.q_scale,
         "kv_scale": call.kv_scale,
         "cache_policy": EVICT_FIRST if config.evict_first else EVICT_NORMAL,
@@ -63,7 +70,9 @@ def launch(plan: Plan, call: SparseArguments, problem: Problem, config: Config) 
         ways = next_power_of_two(ceil_div(config.splits, _JOIN_PIECES))
         source = join_source(latent, ways, next_power_of_two(ceil_div(config.splits, ways)))
         blocks = ceil_div(tokens * heads * latent // 8 * ways, _JOIN_THREADS)
-        plan.launch(source, shared | {"rows": tokens * heads}, Geometry((blocks,), _JOIN_THREADS, overlap=True))
+        plan.launch(
+            source, shared | {"rows": tokens * heads}, Geometry((blocks,), _JOIN_THREADS, overlap=True)
+        )
 
 
 def sparse_source(
@@ -89,6 +98,7 @@ def sparse_source(
         PAGE_SIZE=page_sizes[0],
         EXTRA_PAGE_SIZE=sum(page_sizes[1:]),
         HAS_TABLES=has_tables,
+        MAX_LOGITS=problem.max_logits,
         # The dense kernel's headers also ask for these.
         GATHER=True,
         CLUSTER=1,

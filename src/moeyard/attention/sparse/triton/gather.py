@@ -21,7 +21,8 @@ def list_length(keys: tl.tuple, token: tl.tensor) -> tl.tensor:
 def _scaled(values: tl.tensor, scales: tl.tensor) -> tl.tensor:
     """In fp32. `scales` has a column for each group."""
     groups = tl.reshape(
-        _widened(values).to(tl.float32), [values.shape[0], scales.shape[1], values.shape[1] // scales.shape[1]]
+        _widened(values).to(tl.float32),
+        [values.shape[0], scales.shape[1], values.shape[1] // scales.shape[1]],
     )
     return tl.reshape(groups * scales[:, :, None], values.shape)
 

@@ -67,6 +67,7 @@ def sparse_kernel(
     extra_keys: tl.tuple,
     results: tl.tuple,
     result_strides: tl.tuple,
+    max_logits: tl.tensor,
     request_ids: tl.tensor,
     sinks: tl.tensor,
     q_scale: tl.tensor,
@@ -131,6 +132,10 @@ def sparse_kernel(
         mask=live[:, None] & (columns < widths.latent),
     )
     tl.store(results[1] + piece * heads + head, log2_lse * lse_unit, mask=live)
+    if max_logits is not None:
+        tl.store(
+            max_logits + piece * heads + head, tl.where(total == 0, -float("inf"), largest * LN2), mask=live
+        )
 
 
 @triton.jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["sinks"])
@@ -172,6 +177,7 @@ def launch(plan: Plan, call: SparseArguments, problem: Problem, config: Config) 
         extra_keys=lists[1] if len(lists) > 1 else None,
         results=results,
         result_strides=results[0].stride()[:2],
+        max_logits=call.max_logits,
         request_ids=call.request_ids,
         sinks=None if is_split else call.sinks,
         q_scale=call.q_scale,
