@@ -10,7 +10,7 @@ from moeyard.attention.decode.space import hopper_shared_bytes, is_query_major, 
 from moeyard.attention.decode.splits import TILE
 from moeyard.attention.registry import HALF, Case
 from moeyard.runtime.arithmetic import ceil_div, round_up
-from moeyard.runtime.device import DeviceInfo
+from moeyard.runtime.device import DeviceInfo, sm_number
 
 PLANAR_STAGE_BYTES = TILE * (128 + 16)  # the 16-bit columns, and the relative scales
 _MOST_SPLITS = 64
@@ -136,11 +136,13 @@ def _native(problem: Problem, info: DeviceInfo) -> Iterator[Config]:
 def _portable(problem: Problem, info: DeviceInfo) -> Iterator[Config]:
     case, blocks = problem.case, 2 * info.sm_count
     if info.arch == "sm_90":
-        tiles = [(64, 64, 8, 2), (32, 64, 8, 2), (16, 32, 4, 2)]
-        if case.cache not in HALF or case.q != case.cache or case.widths[1] > 64:
-            tiles = [(32, 32, 8, 2), (16, 32, 8, 2)]
+        # The longest steps that do not spill.
+        is_direct = case.cache in HALF and case.q == case.cache and case.widths[1] <= 64
+        step = 32 if is_direct or case.cache == "fp8_584" else 16
+        tiles = [(rows, step, 8, 2) for rows in ((64, 32, 16) if is_direct else (32, 16))]
     elif info.is_nvidia:
-        tiles = [(16, 16, 8, 1 if multiplies_in_registers(info.arch) and case.cache not in HALF else 2)]
+        step = 32 if case.cache == "fp8_584" and sm_number(info.arch) < 90 else 16
+        tiles = [(16, step, 8, 1 if multiplies_in_registers(info.arch) and case.cache not in HALF else 2)]
     else:
         tiles = [(16, 16, 4, 1) if info.is_amd else (16, TILE, 4, 1)]
     for rows, step, warps, stages in tiles:

@@ -20,7 +20,7 @@ struct SparseParams {
   u32 pages[2];
   const void* indices[2];
   i64 index_strides[2];
-  int widths[2];
+  u32 widths[2];
   u32 index_ends[2];  // the first index that names nothing
   const void* lengths[2];
   const void* tables[2];
@@ -48,6 +48,7 @@ struct SparseParams {
   int requests;
   u32 request_tokens;  // without request_ids
   u32 splits;
+  u32 pieces_a_turn;  // gridDim.y, which would hold a register that the query-major loader lacks
   float log2_scale;
   bool out_is_fp16;
   bool request_ids_is_int64;
@@ -83,7 +84,7 @@ DEVICE int extra_length(const Segment& segment) { return segment.table_start; }
 // Each token's tiles are cut into `splits` pieces, and the blocks take the pieces in turn. An empty piece
 // gets one tile, all of it masked.
 DEVICE Segment segment_of_turn(const SparseParams& s, u32 turn) {
-  const u32 piece = turn * gridDim.y + blockIdx.y;
+  const u32 piece = turn * s.pieces_a_turn + blockIdx.y;
   const int token = piece / s.splits;
   if (token >= s.tokens) return {};
   int length = list_length(s, 0, token), extra = kHasExtra ? list_length(s, 1, token) : 0, request = 0;

@@ -41,6 +41,8 @@ def launch(plan: Plan, call: SparseArguments, problem: Problem, config: Config) 
         "splits": config.splits,
         "out_is_fp16": call.out.dtype == torch.float16,
     }
+    row_tiles = ceil_div(heads, config.rows)
+    pieces_a_turn = min(tokens * config.splits, max(plan.info.sm_count // row_tiles, 1))
     by_list = [*map(_list_fields, call.lists)]
     params = {
         **shared,
@@ -53,13 +55,13 @@ def launch(plan: Plan, call: SparseArguments, problem: Problem, config: Config) 
         "kv_scale": call.kv_scale,
         "cache_policy": EVICT_FIRST if config.evict_first else EVICT_NORMAL,
         "tokens": tokens,
+        "pieces_a_turn": pieces_a_turn,
         "requests": call.requests or 0,
         "request_tokens": call.request_tokens,
         "log2_scale": call.log2_scale,
     }
-    row_tiles = ceil_div(heads, config.rows)
     geometry = Geometry(
-        grid=(row_tiles, min(tokens * config.splits, max(plan.info.sm_count // row_tiles, 1))),
+        grid=(row_tiles, pieces_a_turn),
         threads=384 if is_query_major(problem.case, config.rows) else 512,
         shared_bytes=shared_bytes(problem.case, config.rows, config.stages),
         overlap=True,

@@ -10,10 +10,10 @@ _FP8_COLUMNS, _PLANAR_GROUP, _SCALE_GROUP = map(tl.constexpr, (PLANAR_WIDTHS[0],
 
 
 @triton.jit
-def list_length(keys: tl.tuple, token: tl.tensor) -> tl.tensor:
-    length = keys[3][1]
-    if keys[2][1] is not None:
-        length = tl.minimum(tl.maximum(tl.load(keys[2][1] + token), 0), length).to(tl.int32)
+def list_length(lengths: tl.tensor, token: tl.tensor, width: tl.tensor) -> tl.tensor:
+    length = width
+    if lengths is not None:
+        length = tl.minimum(tl.maximum(tl.load(lengths + token), 0), width).to(tl.int32)
     return length
 
 
@@ -29,22 +29,24 @@ def _scaled(values: tl.tensor, scales: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gather_keys(
-    keys: tl.tuple,
-    token: tl.tensor,
-    request: tl.tensor,
+    cache: tl.tuple,
+    strides: tl.tuple,
+    own_list: tl.tuple,
+    table: tl.tensor,
     positions: tl.tensor,
     end: tl.tensor,
     widths: tl.tuple,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The latent and RoPE values of these positions in the list, and which of them name a key."""
-    cache, strides, page_size = keys[0], keys[1], keys[1][4]
-    entries = tl.load(keys[2][0] + token * keys[3][0] + positions, mask=positions < end, other=-1)
-    present = (entries >= 0) & (entries < keys[4][0])
+    first_entry, index_end, table_start, pages = own_list
+    page_size: tl.constexpr = strides[4]
+    entries = tl.load(first_entry + positions, mask=positions < end, other=-1)
+    present = (entries >= 0) & (entries < index_end)
     entries = tl.where(present, entries, 0).to(tl.int32)
     page, row = (entries // page_size).to(tl.int64), (entries % page_size).to(tl.int64)
-    if keys[2][2] is not None:
-        page = tl.load(keys[2][2] + request * keys[3][2] + page, mask=present, other=-1).to(tl.int64)
-        present = (page >= 0) & (page < keys[4][1])
+    if table is not None:
+        page = tl.load(table + table_start + page, mask=present, other=-1).to(tl.int64)
+        present = (page >= 0) & (page < pages)
 
     offset, rope_rows = page * strides[0] + row * strides[1], cache[1] + page * strides[2] + row * strides[3]
     block: tl.constexpr = widths.latent_block

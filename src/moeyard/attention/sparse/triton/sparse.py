@@ -1,5 +1,7 @@
 """The portable kernel: a program takes a tile of one token's heads, over one piece of its lists."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -16,33 +18,41 @@ from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.plan import Plan
 
 _JOIN_WAYS = 8
+# Triton specializes on all that is in a tuple. These stay outside, so that one kernel serves all their values.
+_LIST_TENSORS = ("indices", "lengths", "table")
+_LIST_SIZES = ("index_stride", "width", "index_end", "table_stride", "pages")
+
+
+def _of_both_lists(names: tuple[str, ...]) -> list[str]:
+    return [prefix + name for prefix in ("", "extra_") for name in names]
 
 
 @triton.jit
 def _attend_list(
     state: tl.tuple,
     queries: tl.tuple,
-    keys: tl.tuple,
-    token: tl.tensor,
-    request: tl.tensor,
-    start: tl.tensor,
-    end: tl.tensor,
+    cache: tl.tuple,
+    strides: tl.tuple,
+    own_list: tl.tuple,
+    table: tl.tensor,
+    span: tl.tuple,
     widths: tl.tuple,
     stages: tl.constexpr,
     product: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Adds entries `start` to `end` of one list to the running maxima, totals and sums."""
+    """Adds the entries in `span` of one list to the running maxima, totals and sums."""
     largest, totals, sums = state
     q_latent, q_rope, scale = queries
     step: tl.constexpr = totals.shape[0]
     headroom: tl.constexpr = 0.0 if product == tl.bfloat16 else 14.0  # keeps small weights alive in fp16
     # As in the dense kernel, scaled rows would spill on these GPUs unless each warp took a slice.
-    is_scaled: tl.constexpr = keys[0][2] is not None
+    is_scaled: tl.constexpr = cache[2] is not None
     slices: tl.constexpr = (
         4 if is_scaled and is_hip_cdna3() else 8 if is_scaled and cuda_capability_geq(10) else widths.slices
     )
-    for first in tl.range(start, end, step, num_stages=stages, disable_licm=is_scaled):
-        latent, rope, present = gather_keys(keys, token, request, first + tl.arange(0, step), end, widths)
+    for first in tl.range(span[0], span[1], step, num_stages=stages, disable_licm=is_scaled):
+        positions = first + tl.arange(0, step)
+        latent, rope, present = gather_keys(cache, strides, own_list, table, positions, span[1], widths)
         values = _widened(latent)
         logits = _latent_logits(values, q_latent, slices, product)
         if widths.rope > 0:
@@ -57,14 +67,38 @@ def _attend_list(
 
 
 @triton.jit(
-    do_not_specialize=["requests", "request_tokens", "splits"],
-    do_not_specialize_on_alignment=["request_ids", "sinks", "q_scale", "kv_scale"],
+    do_not_specialize=["requests", "request_tokens", "splits", *_of_both_lists(_LIST_SIZES)],
+    do_not_specialize_on_alignment=[
+        "request_ids",
+        "sinks",
+        "q_scale",
+        "kv_scale",
+        *_of_both_lists(_LIST_TENSORS),
+    ],
 )
 def sparse_kernel(
     q: tl.tuple,
     q_strides: tl.tuple,
-    keys: tl.tuple,
-    extra_keys: tl.tuple,
+    kv: tl.tuple,
+    kv_strides: tl.tuple,
+    indices: tl.tensor,
+    lengths: tl.tensor,
+    table: tl.tensor,
+    index_stride: tl.tensor,
+    width: tl.tensor,
+    index_end: tl.tensor,
+    table_stride: tl.tensor,
+    pages: tl.tensor,
+    extra_kv: tl.tuple,
+    extra_kv_strides: tl.tuple,
+    extra_indices: tl.tensor,
+    extra_lengths: tl.tensor,
+    extra_table: tl.tensor,
+    extra_index_stride: tl.tensor,
+    extra_width: tl.tensor,
+    extra_index_end: tl.tensor,
+    extra_table_stride: tl.tensor,
+    extra_pages: tl.tensor,
     results: tl.tuple,
     result_strides: tl.tuple,
     max_logits: tl.tensor,
@@ -101,8 +135,10 @@ def sparse_kernel(
 
     request = token // request_tokens if request_ids is None else tl.load(request_ids + token).to(tl.int64)
     is_known = (request >= 0) & (request < requests)
-    length = tl.where(is_known, list_length(keys, token), 0)
-    extra_length = 0 if extra_keys is None else tl.where(is_known, list_length(extra_keys, token), 0)
+    length = tl.where(is_known, list_length(lengths, token, width), 0)
+    extra_length = (
+        0 if extra_indices is None else tl.where(is_known, list_length(extra_lengths, token, extra_width), 0)
+    )
     extra_start = tl.cdiv(length, step) * step  # the second list follows the first one's last step
     span = tl.cdiv(tl.cdiv(extra_start + extra_length, step), splits) * step
     start = piece % splits * span
@@ -112,12 +148,20 @@ def sparse_kernel(
         tl.zeros([step, rows], tl.float32),
         tl.zeros([widths.latent_block, rows], tl.float32),
     )
-    queries, end = (q_latent, q_rope, scale), tl.minimum(start + span, length)
-    state = _attend_list(state, queries, keys, token, request, start, end, widths, stages, product)
-    if extra_keys is not None:
-        end = tl.minimum(start + span - extra_start, extra_length)
-        start = tl.maximum(start - extra_start, 0)
-        state = _attend_list(state, queries, extra_keys, token, request, start, end, widths, stages, product)
+    queries, entries = (q_latent, q_rope, scale), (start, tl.minimum(start + span, length))
+    own = (indices + token * index_stride, index_end, request * table_stride, pages)
+    state = _attend_list(state, queries, kv, kv_strides, own, table, entries, widths, stages, product)
+    if extra_indices is not None:
+        entries = (tl.maximum(start - extra_start, 0), tl.minimum(start + span - extra_start, extra_length))
+        extra = (
+            extra_indices + token * extra_index_stride,
+            extra_index_end,
+            request * extra_table_stride,
+            extra_pages,
+        )
+        state = _attend_list(
+            state, queries, extra_kv, extra_kv_strides, extra, extra_table, entries, widths, stages, product
+        )
 
     largest, totals, sums = state
     total = tl.sum(totals, 0)
@@ -167,14 +211,16 @@ def launch(plan: Plan, call: SparseArguments, problem: Problem, config: Config) 
     if is_split:
         shape = (tokens * config.splits, heads)
         results = (plan.empty((*shape, width), torch.float32), plan.empty(shape, torch.float32))
-    lists = [_operands(each, case.arch) for each in call.lists]
+    is_sliced = multiplies_in_registers(case.arch) or (case.arch, case.cache) == ("sm_90", "fp8_656")
+    first = _operands(call.lists[0], case.arch)
+    extra = _operands(call.lists[1], case.arch) if len(call.lists) > 1 else dict.fromkeys(first)
     plan.launch_triton(
         sparse_kernel,
         (tokens * config.splits * ceil_div(heads, config.rows),),
         q=(call.q.latent, call.q.rope),
         q_strides=(*call.q.latent.stride()[:2], *call.q.rope.stride()[:2]),
-        keys=lists[0],
-        extra_keys=lists[1] if len(lists) > 1 else None,
+        **first,
+        **{f"extra_{name}": value for name, value in extra.items()},
         results=results,
         result_strides=results[0].stride()[:2],
         max_logits=call.max_logits,
@@ -190,7 +236,7 @@ def launch(plan: Plan, call: SparseArguments, problem: Problem, config: Config) 
         rows=config.rows,
         step=config.step,
         stages=config.stages,
-        widths=Widths.of(case.widths, config.warps if multiplies_in_registers(case.arch) else 1),
+        widths=Widths.of(case.widths, config.warps if is_sliced else 1),
         product=tl.float16 if case.cache in ("fp16", "fp8") else tl.bfloat16,
         lse_unit=1.0 if is_split else LN2.value,
         num_warps=config.warps,
@@ -203,14 +249,18 @@ def launch(plan: Plan, call: SparseArguments, problem: Problem, config: Config) 
         )
 
 
-def _operands(keys: KeyList, arch: str) -> tuple[object, ...]:
-    """As `gather_keys` takes a list."""
+def _operands(keys: KeyList, arch: str) -> dict[str, Any]:
     kv, table = keys.kv, keys.block_table
     strides = (*kv.latent.stride()[:2], *kv.rope.stride()[:2])
-    return (
-        (readable(kv.latent, arch), readable(kv.rope, arch), kv.scales),
-        tuple(map(tl.constexpr, (*strides, keys.page_size))),
-        (keys.indices, keys.lengths, table),
-        (keys.indices.stride(0), keys.indices.shape[1], 0 if table is None else table.stride(0)),
-        (keys.index_end, len(kv.latent)),
-    )
+    return {
+        "kv": (readable(kv.latent, arch), readable(kv.rope, arch), kv.scales),
+        "kv_strides": tuple(map(tl.constexpr, (*strides, keys.page_size))),
+        "indices": keys.indices,
+        "lengths": keys.lengths,
+        "table": table,
+        "index_stride": keys.indices.stride(0),
+        "width": keys.indices.shape[1],
+        "index_end": keys.index_end,
+        "table_stride": 0 if table is None else table.stride(0),
+        "pages": len(kv.latent),
+    }
