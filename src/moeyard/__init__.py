@@ -4,6 +4,7 @@ from moeyard.attention.cache.api import mla_append
 from moeyard.attention.cache.layouts import pack_rope_split2, unpack_rope_split2
 from moeyard.attention.decode.api import mla_decode
 from moeyard.attention.decode.mla_plan import MLAPlan
+from moeyard.attention.indexer.api import index_append, index_scores, index_top_k, top_k
 from moeyard.attention.merge.api import merge_states
 from moeyard.ep.api import ExpertParallel
 from moeyard.ep.batch import Dispatched, Handle
@@ -39,6 +40,9 @@ __all__ = [
     "RoutingError",
     "gemm",
     "grouped_gemm",
+    "index_append",
+    "index_scores",
+    "index_top_k",
     "merge_states",
     "mla_append",
     "mla_decode",
@@ -48,6 +52,7 @@ __all__ = [
     "quantize",
     "route",
     "swiglu",
+    "top_k",
     "unpack_rope_split2",
     "workspace_bytes",
 ]

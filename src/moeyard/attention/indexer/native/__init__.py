@@ -1,0 +1,1 @@
+"""The C++ kernels of the indexer, for Hopper, and their launches."""

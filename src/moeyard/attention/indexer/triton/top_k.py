@@ -1,0 +1,136 @@
+"""Top-k as a tournament. A program holds one segment of a row in registers, and keeps its k best.
+
+The winners stay in the order of their positions, and are the row of the next round. So a tie goes to the
+lower position in every round, and no program needs another's counts.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from moeyard.runtime.arithmetic import ceil_div, next_power_of_two
+from moeyard.runtime.plan import Plan
+
+_SEGMENT = 16384  # four times the largest k, so that each round shortens a row
+_LEAST_SEGMENT = 4096
+_ABSENT = tl.constexpr(-(1 << 31))
+_HIGHEST = tl.constexpr((1 << 31) - 1)
+_STEP = tl.constexpr(2048)
+
+
+@triton.jit
+def _load_ranks(
+    scores: tl.tensor, finalists: tl.tensor, index: tl.tensor, count: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Integers that order as the scores do, with -0 equal to 0 and NaN highest; and their positions."""
+    position = index if finalists is None else tl.load(finalists + index, mask=index < count, other=0)
+    bits = tl.load(scores + position, mask=index < count, other=0.0).to(tl.int32, bitcast=True)
+    size = bits & _HIGHEST
+    rank = tl.where(size > 0x7F800000, _HIGHEST, tl.where(bits < 0, -size, size))
+    return tl.where(index < count, rank, _ABSENT), position
+
+
+@triton.jit
+def _find_threshold(ranks: tl.tensor, k: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The winners are all ranks above the first result, and the second's number of those equal to it."""
+    # At least k ranks reach `low`, and `above` of them, fewer than k, exceed `high`.
+    low, high, above = tl.full([], _ABSENT + 1, tl.int32), tl.max(ranks), k * 0
+    while low < high:
+        middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
+        reaching = tl.sum((ranks >= middle).to(tl.int32))
+        above = tl.where(reaching <= k, reaching, above)
+        high = tl.where(reaching <= k, middle - 1, high)
+        low = tl.where(reaching == k, high, tl.where(reaching > k, middle, low))
+    return low, k - above
+
+
+@triton.jit(
+    do_not_specialize=["scores_stride", "finalists_stride", "out_stride", "columns", "k", "past_rounds"],
+    do_not_specialize_on_alignment=["scores", "lengths", "finalists", "out"],
+)
+def top_k_kernel(
+    scores: tl.tensor,
+    scores_stride: tl.tensor,
+    lengths: tl.tensor,
+    finalists: tl.tensor,
+    finalists_stride: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    columns: tl.tensor,
+    k: tl.tensor,
+    past_rounds: tl.tensor,
+    full_segment: tl.constexpr,
+    segment: tl.constexpr,
+) -> None:
+    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * segment
+    count = columns
+    if lengths is not None:
+        count = tl.minimum(tl.maximum(tl.load(lengths + row), 0), columns).to(tl.int32)
+    for _ in range(past_rounds):
+        count = count // full_segment * k + tl.minimum(count % full_segment, k)
+    if (first > 0) & (first >= count):
+        return
+    end = tl.minimum(count, first + segment)
+    scores += row * scores_stride
+    out += row * out_stride + tl.program_id(1) * k
+    if finalists is not None:
+        finalists += row * finalists_stride
+
+    threshold, ties_left = tl.full([], _ABSENT, tl.int32), k * 0
+    if end - first > k:
+        all_ranks = _load_ranks(scores, finalists, first + tl.arange(0, segment), end)[0]
+        threshold, ties_left = _find_threshold(all_ranks, k)
+
+    # A step at a time, since a scan of the whole segment would not fit in registers.
+    written = k * 0
+    for start in range(first, end, _STEP):
+        ranks, positions = _load_ranks(scores, finalists, start + tl.arange(0, _STEP), end)
+        is_above, is_tied = ranks > threshold, ranks == threshold
+        marks = is_above.to(tl.int32) + (is_tied.to(tl.int32) << 16)
+        before, total = tl.cumsum(marks, 0) - marks, tl.sum(marks)
+        place = written + (before & 0xFFFF) + tl.minimum(before >> 16, ties_left)
+        tl.store(out + place, positions, mask=is_above | (is_tied & (before >> 16 < ties_left)))
+        taken = tl.minimum(total >> 16, ties_left)
+        written += (total & 0xFFFF) + taken
+        ties_left -= taken
+    for start in range(written, k, _STEP):
+        rest = start + tl.arange(0, _STEP)
+        tl.store(out + rest, -1, mask=rest < k)
+
+
+def finalists_for(plan: Plan, rows: int, columns: int, k: int) -> list[torch.Tensor]:
+    """Scratch memory for the winners of each round but the last."""
+    rounds = []
+    while columns > _SEGMENT:
+        columns = ceil_div(columns, _SEGMENT) * k
+        rounds.append(plan.empty((rows, columns), torch.int32))
+    return rounds
+
+
+def launch(
+    plan: Plan,
+    rounds: list[torch.Tensor],
+    scores: torch.Tensor,
+    lengths: torch.Tensor | None,
+    out: torch.Tensor,
+) -> None:
+    for number, (finalists, winners) in enumerate(zip((None, *rounds), (*rounds, out), strict=True)):
+        entrants = (scores if finalists is None else finalists).shape[1]
+        segment = min(max(next_power_of_two(entrants), _LEAST_SEGMENT), _SEGMENT)
+        plan.launch_triton(
+            top_k_kernel,
+            (len(scores), ceil_div(entrants, segment)),
+            scores,
+            scores.stride(0),
+            lengths,
+            finalists,
+            entrants,
+            winners,
+            winners.stride(0),
+            scores.shape[1],
+            out.shape[1],
+            number,
+            full_segment=_SEGMENT,
+            segment=segment,
+            num_warps=512 // plan.info.wave_size,
+        )
