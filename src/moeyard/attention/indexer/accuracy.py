@@ -96,7 +96,9 @@ def _tokens_by_request(call: Call) -> list[range]:
 def _regret(row: ExactRow, positions: torch.Tensor) -> float:
     seen = len(row.scores)
     chosen, padding = positions[:seen].long(), positions[seen:]
-    is_listed = (chosen.diff() > 0).all() and ((chosen >= 0) & (chosen < seen)).all() and (padding == -1).all()
+    is_listed = (
+        (chosen.diff() > 0).all() and ((chosen >= 0) & (chosen < seen)).all() and (padding == -1).all()
+    )
     if not is_listed or len(chosen) in (0, seen):
         return _unless(is_listed)
     scores = row.scores.nan_to_num(math.inf, math.inf, -math.inf)

@@ -12,6 +12,7 @@ from moeyard.attention.indexer.arguments import (
     MOST_COLUMNS,
     MOST_HEADS,
     MOST_K,
+    VECTOR,
     WIDTH,
     IndexCache,
     ScoreArguments,
@@ -21,7 +22,7 @@ from moeyard.attention.indexer.arguments import (
 )
 from moeyard.attention.indexer.native import launches as native
 from moeyard.runtime.arithmetic import ceil_div, round_up
-from moeyard.runtime.checks import FLOAT_DTYPES, check_int, check_limit, check_tensor
+from moeyard.runtime.checks import FLOAT_DTYPES, check_int, check_limit, check_tensor, has_aligned_rows
 from moeyard.runtime.ops import imported_on_use, op
 from moeyard.runtime.plan import Plan
 
@@ -155,7 +156,8 @@ def top_k(
     if not (out.numel() and columns):
         plan.compute(torch.Tensor.fill_, out, -1)
         return out
-    scores = scores if scores.stride(1) == 1 else plan.contiguous(scores)
+    if backend != "torch" and not has_aligned_rows(scores):
+        scores = plan.copy(plan.empty((rows, round_up(columns, VECTOR)), scores.dtype)[:, :columns], scores)
     _top_k_for(plan, backend, rows, columns, k)(scores, lengths, out)
     return out
 

@@ -18,6 +18,7 @@ MOST_HEADS = 64  # in the kernels
 MOST_CONTEXT = 1 << 30
 MOST_K = 4096
 MOST_COLUMNS = 1 << 20  # of a row that `top_k` chooses from
+VECTOR = 4  # the scores in one aligned load of its kernels
 
 
 class IndexCache(NamedTuple):
@@ -139,7 +140,9 @@ def checked_arguments(
     )
 
 
-def checked_out(plan: Plan, out: torch.Tensor | None, shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
+def checked_out(
+    plan: Plan, out: torch.Tensor | None, shape: tuple[int, int], dtype: torch.dtype
+) -> torch.Tensor:
     if out is None:
         return plan.empty(shape, dtype)
     check_tensor("out", out, shape=shape, dtypes=[dtype])

@@ -125,7 +125,13 @@ def top_k(plan: Plan, scores: torch.Tensor, lengths: torch.Tensor | None, out: t
     fixed_bytes = _TOP_K_THREADS // 32 * _CHUNK * 4 + _BINS_BYTES
     chunks = ceil_div(max(ceil_div(columns, blocks), min(columns, most_alone)), _CHUNK)
     source = KernelSource.of(
-        _FOLDER / "top_k.cuh", "top_k", THREADS=_TOP_K_THREADS, FIXED_BYTES=fixed_bytes, CHUNK_BYTES=_MARKS_BYTES
+        _FOLDER / "top_k.cuh",
+        "top_k",
+        THREADS=_TOP_K_THREADS,
+        FIXED_BYTES=fixed_bytes,
+        CHUNK_BYTES=_MARKS_BYTES,
     )
     shared_bytes = fixed_bytes + chunks * _MARKS_BYTES
-    plan.launch(source, params, Geometry((rows * blocks,), _TOP_K_THREADS, shared_bytes, (blocks,), overlap=True))
+    plan.launch(
+        source, params, Geometry((rows * blocks,), _TOP_K_THREADS, shared_bytes, (blocks,), overlap=True)
+    )

@@ -1,4 +1,4 @@
-// The indexer's scores, for decode and prefill: one persistent block an SM. See docs/indexer-kernels.md.
+// The indexer's scores, for decode and prefill: one persistent block an SM. See docs/indexer.md.
 #include "scores_consumer.cuh"
 #include "scores_producer.cuh"
 

@@ -1,10 +1,10 @@
-// Exact top-k by radix selection. A cluster takes one row. See docs/indexer-kernels.md.
+// Exact top-k by radix selection. A cluster takes one row. See docs/indexer.md.
 //
 // Each round counts one digit of the scores that are still tied, and narrows the range of the k-th best to
 // one bin. Every branch around a barrier depends only on the row's length or on the whole cluster's counts.
 #include "top_k_slice.cuh"
 
-// The blocks that share a row.
+// The blocks that share a row. Their number is a power of two.
 struct Team {
   int rank, size;
 
@@ -18,19 +18,22 @@ struct Team {
     }
   }
 
-  // Sums the same shared words of the first `blocks` blocks.
+  // Sums the same shared words of the first `blocks` blocks. A lone block asks only for its own.
   template <int kWords>
   DEVICE void add_up(const u32* own, int blocks, u32 (&sums)[kWords]) const {
-    u32 words[kMostBlocks][kWords] = {};
+    if (size == 1) {
 #pragma unroll
-    for (int block = 0; block < kMostBlocks; ++block) {
-      if (size > 1 && block < blocks) load_from_block(own, block, words[block]);
+      for (int i = 0; i < kWords; ++i) sums[i] = own[i];
+      return;
     }
+    u32 words[kMostBlocks][kWords];
+#pragma unroll
+    for (int block = 0; block < kMostBlocks; ++block) load_from_block(own, block & (size - 1), words[block]);
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      sums[i] = size == 1 && blocks ? own[i] : 0;
+      sums[i] = 0;
 #pragma unroll
-      for (int block = 0; block < kMostBlocks; ++block) sums[i] += words[block][i];
+      for (int block = 0; block < kMostBlocks; ++block) sums[i] += block < blocks ? words[block][i] : 0;
     }
   }
 };
@@ -87,27 +90,23 @@ DEVICE Range end_round(Shared& shared, const Team& team, int round, const u32* b
 
 // Leaves the slice marked against the range that it returns. The first `needed` tied scores then win.
 DEVICE Range find_range(Shared& shared, const Team& team, const Slice& slice, u32 k) {
-  u32* bins = shared.bins;
-  slice.count_all(bins);
-  Range range = end_round<kFirstDigitBits>(shared, team, 0, bins, {0, ~0u, 0, k});
-
-  bins += 1 << kFirstDigitBits;
-  slice.narrow<true>(range, [&](u32 depth) { atomicAdd(bins + (depth >> kLaterDigitBits), 1); });
-  range = end_round<kLaterDigitBits>(shared, team, 1, bins, range);
-
-  if (range.tied > range.needed) {
-    bins += 1 << kLaterDigitBits;
-    slice.narrow<false>(range, [&](u32 depth) { atomicAdd(bins + depth, 1); });
+  slice.count_all(shared.bins);
+  Range range = end_round<kFirstDigitBits>(shared, team, 0, shared.bins, {0, ~0u, 0, k});
+  u32* bins = shared.bins + (1 << kFirstDigitBits);
+#pragma unroll 1
+  for (int round = 1;; ++round, bins += kLaterBins) {
+    const bool is_settled = round == kRounds || range.tied == range.needed;
+    slice.narrow(range, round == 1, is_settled ? nullptr : bins, round == 1 ? kLaterDigitBits : 0);
+    if (is_settled) return range;
     const u32 tied_before = range.tied;
-    range = end_round<kLaterDigitBits>(shared, team, 2, bins, range);
-    if (range.tied == tied_before) return range;  // they are all equal, so the marks stand
+    range = end_round<kLaterDigitBits>(shared, team, round, bins, range);
+    if (range.span == 0 && range.tied == tied_before) return range;  // they are all equal, so the marks stand
   }
-  slice.narrow<false>(range, [](u32) {});
-  return range;
 }
 
 // Counts the marks of each chunk, and those of the blocks before this one.
 DEVICE void count_marks(Shared& shared, const Team& team, int chunks) {
+#pragma unroll 1
   for (int chunk = warp_index(); chunk < chunks; chunk += kWarps) {
     Marks& marks = shared.marks()[chunk];
     const u32 counts = warp_sum(__popc(marks.above[own_lane()]) | __popc(marks.tied[own_lane()]) << 16);
@@ -143,6 +142,7 @@ DEVICE void write_winners(Shared& shared, int chunks, int first_position, int ne
   u32* list = shared.kept[warp_index()];
   for (int chunk = warp_index(); chunk < chunks; chunk += kWarps) {
     u32 above_before = 0, tied_before = 0;
+#pragma unroll 1
     for (int earlier = own_lane(); earlier < chunk; earlier += 32) {
       above_before += shared.marks()[earlier].above_count, tied_before += shared.marks()[earlier].tied_count;
     }
@@ -157,6 +157,7 @@ DEVICE void write_winners(Shared& shared, int chunks, int first_position, int ne
     if (__popc(tied) <= ties_left - lower_ties) {
       winners |= tied;
     } else {
+#pragma unroll 1
       for (int i = lower_ties; i < ties_left; ++i, tied &= tied - 1) winners |= tied & -tied;
     }
     for (int place = (before & 0xffff) + lower_ties; winners; winners &= winners - 1) {
@@ -164,7 +165,9 @@ DEVICE void write_winners(Shared& shared, int chunks, int first_position, int ne
     }
     __syncwarp();  // the list is written
     const int count = marks.above_count + min(int(marks.tied_count), ties_left);
-    for (int i = own_lane(); i < count; i += 32) out[above_before + ties_taken + i] = list[i];
+    int* own_out = out + above_before + ties_taken;
+#pragma unroll 2
+    for (int i = own_lane(); i < count; i += 32) own_out[i] = list[i];
     __syncwarp();  // and read
   }
 }
@@ -188,7 +191,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) top_k(const __grid_con
     return;
   }
 
-  const int each_takes = ceil_div(ceil_div(length, kChunk), team.size) * kChunk, first = team.rank * each_takes;
+  const int each_takes = ceil_div(((length - 1) >> (__ffs(team.size) - 1)) + 1, kChunk) * kChunk;
+  const int first = team.rank * each_takes;
   const Slice slice(shared, p.scores + row * p.scores_stride + first, clamp(length - first, 0, each_takes));
   const Range range = find_range(shared, team, slice, p.k);
   count_marks(shared, team, slice.chunks);

@@ -10,10 +10,11 @@
 constexpr int kThreads = THREADS, kWarps = kThreads / 32;
 constexpr int kChunk = 1024, kMostBlocks = 8;
 constexpr int kRounds = 3, kFirstDigitBits = 12, kLaterDigitBits = 10;
-constexpr int kBins = (1 << kFirstDigitBits) + (kRounds - 1) * (1 << kLaterDigitBits);
+constexpr int kLaterBins = (1 << kLaterDigitBits) + 1;  // the last takes the scores that are not tied
+constexpr int kBins = (1 << kFirstDigitBits) + (kRounds - 1) * kLaterBins;
 constexpr u32 kAbsent = 0;  // below the rank of -inf, in the first digit already
 
-// Strides count elements.
+// Strides count elements. Rows of scores start on 16-byte boundaries.
 struct Params {
   const float* scores;
   i64 scores_stride;
@@ -57,6 +58,18 @@ DEVICE u32 rank_of(float score) {
 
 DEVICE int place_in_chunk(int bit) { return bit / 4 * 128 + 4 * own_lane() + bit % 4; }
 
+DEVICE bool are_many(u32 mask) { return __any_sync(kWholeWarp, __popc(mask) > 6); }
+
+template <class Test>
+DEVICE u32 mask_of(const u32 (&ranks)[32], Test passes) {
+  u32 mask = 0;
+#pragma unroll
+  for (int bit = 0; bit < 32; ++bit) {
+    if (passes(ranks[bit])) mask += 1u << bit;
+  }
+  return mask;
+}
+
 class Slice {
  public:
   const int chunks;
@@ -78,28 +91,33 @@ class Slice {
     }
   }
 
-  // Marks the scores against a new range, and calls `on_tied` with how far into it each tied one lies.
-  // After the first time only tied scores can change sides, and where they are few no others are read.
-  template <bool kIsFirst, class OnTied>
-  DEVICE void narrow(const Range& range, OnTied on_tied) const {
-    constexpr int kFew = 8;
+  // Marks the scores against a new range and, given `bins`, counts the next digit of the tied ones.
+  // Only tied scores can change sides, so where they are few no others are read.
+  DEVICE void narrow(const Range& range, bool is_first, u32* bins, int digit_shift) const {
     for (int chunk = warp_index(); chunk < chunks; chunk += kWarps) {
       Marks& marks = shared.marks()[chunk];
-      u32 above = 0, tied = 0;
-      const auto mark = [&](u32 rank, int bit) {
-        if (rank > range.low + range.span) above |= 1u << bit;
-        if (rank - range.low <= range.span) tied |= 1u << bit, on_tied(rank - range.low);
-      };
-      if (kIsFirst || __any_sync(kWholeWarp, __popc(marks.tied[own_lane()]) > kFew)) {
+      u32 above = is_first ? 0 : marks.above[own_lane()], tied = is_first ? ~0u : marks.tied[own_lane()];
+      u32 left = tied;  // to take one at a time
+      if (are_many(tied)) {
         u32 ranks[32];
         chunk < kWarps ? load_kept(chunk, ranks) : load(chunk, ranks);
+        above = mask_of(ranks, [&](u32 rank) { return rank > range.low + range.span; });
+        tied = mask_of(ranks, [&](u32 rank) { return rank >= range.low; }) & ~above;
+        left = bins ? tied : 0;
+        if (bins && (chunk >= kWarps || are_many(tied))) {
 #pragma unroll
-        for (int bit = 0; bit < 32; ++bit) mark(ranks[bit], bit);
-      } else {
-        above = marks.above[own_lane()];
-        for (u32 left = marks.tied[own_lane()]; left; left &= left - 1) {
-          const int bit = __ffs(left) - 1, place = place_in_chunk(bit);
-          mark(chunk < kWarps ? shared.kept[chunk][place] : rank_of(scores[chunk * kChunk + place]), bit);
+          for (const u32 rank : ranks) atomicAdd(bins + (min(rank - range.low, range.span + 1) >> digit_shift), 1);
+          left = 0;
+        }
+      }
+      for (; left; left &= left - 1) {
+        const u32 bit = left & -left, place = place_in_chunk(__ffs(left) - 1);
+        const u32 rank = chunk < kWarps ? shared.kept[chunk][place] : rank_of(scores[chunk * kChunk + place]);
+        if (rank > range.low + range.span) above |= bit;
+        if (rank - range.low > range.span) {
+          tied ^= bit;
+        } else if (bins) {
+          atomicAdd(bins + ((rank - range.low) >> digit_shift), 1);
         }
       }
       marks.above[own_lane()] = above, marks.tied[own_lane()] = tied;
@@ -123,24 +141,20 @@ class Slice {
     }
   }
 
+  // Past the end it loads the last vector again. Loads under conditions would wait for each other.
   DEVICE void load(int chunk, u32 (&ranks)[32]) const {
-    const float* own = scores + chunk * kChunk + 4 * own_lane();
-    float values[32];
-    if (length >= (chunk + 1) * kChunk && reinterpret_cast<u64>(scores) % 16 == 0) {
+    const int first = chunk * kChunk, last_vector = (length - 1) & ~3;
 #pragma unroll
-      for (int bit = 0; bit < 32; bit += 4) {
-        const float4 four = *reinterpret_cast<const float4*>(own + bit * 32);
-        values[bit] = four.x, values[bit + 1] = four.y, values[bit + 2] = four.z, values[bit + 3] = four.w;
-      }
+    for (int bit = 0; bit < 32; bit += 4) {
+      const float4 four = *reinterpret_cast<const float4*>(scores + min(first + place_in_chunk(bit), last_vector));
+      ranks[bit] = rank_of(four.x), ranks[bit + 1] = rank_of(four.y);
+      ranks[bit + 2] = rank_of(four.z), ranks[bit + 3] = rank_of(four.w);
+    }
+    if (first + kChunk <= length) return;
+    const int beyond = length - first - place_in_chunk(0);
 #pragma unroll
-      for (int bit = 0; bit < 32; ++bit) ranks[bit] = rank_of(values[bit]);
-    } else {
-      const int left = length - chunk * kChunk - 4 * own_lane();
-      const auto offset = [](int bit) { return bit / 4 * 128 + bit % 4; };
-#pragma unroll
-      for (int bit = 0; bit < 32; ++bit) values[bit] = offset(bit) < left ? own[offset(bit)] : 0;
-#pragma unroll
-      for (int bit = 0; bit < 32; ++bit) ranks[bit] = offset(bit) < left ? rank_of(values[bit]) : kAbsent;
+    for (int bit = 0; bit < 32; ++bit) {
+      if (bit / 4 * 128 + bit % 4 >= beyond) ranks[bit] = kAbsent;
     }
   }
 };

@@ -108,12 +108,16 @@ def index_scores_kernel(
     queries = tl.load(q_rows[:, None] + channel, mask=is_real[:, None], other=0.0)
     if not fp8_product:
         queries = _widened(queries)
-    weight = tl.load(weights + owner * weights_strides[0] + head * weights_strides[1], mask=is_real, other=0.0)
+    weight = tl.load(
+        weights + owner * weights_strides[0] + head * weights_strides[1], mask=is_real, other=0.0
+    )
 
     # ---- Its keys
     table += request.to(tl.int64) * table_stride
     out_rows = scores + (token - first_token).to(tl.int64) * scores_stride
-    for start in tl.range(tl.program_id(1) * tile, most_visible, tl.num_programs(1) * tile, num_stages=stages):
+    for start in tl.range(
+        tl.program_id(1) * tile, most_visible, tl.num_programs(1) * tile, num_stages=stages
+    ):
         position = start + tl.arange(0, tile)
         if page_size % tile == 0:
             page = tl.load(table + start // page_size).to(tl.int64)

@@ -8,14 +8,18 @@ import torch
 import triton
 import triton.language as tl
 
-from moeyard.runtime.arithmetic import ceil_div, next_power_of_two
+from moeyard.attention.indexer.arguments import VECTOR
+from moeyard.runtime.arithmetic import ceil_div, next_power_of_two, round_up
 from moeyard.runtime.plan import Plan
 
 _SEGMENT = 16384  # four times the largest k, so that each round shortens a row
 _LEAST_SEGMENT = 4096
 _ABSENT = tl.constexpr(-(1 << 31))
 _HIGHEST = tl.constexpr((1 << 31) - 1)
-_STEP = tl.constexpr(2048)
+_STEP = tl.constexpr(_LEAST_SEGMENT)
+_VECTOR = tl.constexpr(VECTOR)
+_MOST_PULL = tl.constexpr(4096.0)
+_GUESSES = tl.constexpr(16)  # enough for nearly every row of distinct scores
 
 
 @triton.jit
@@ -23,37 +27,57 @@ def _load_ranks(
     scores: tl.tensor, finalists: tl.tensor, index: tl.tensor, count: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Integers that order as the scores do, with -0 equal to 0 and NaN highest; and their positions."""
-    position = index if finalists is None else tl.load(finalists + index, mask=index < count, other=0)
-    bits = tl.load(scores + position, mask=index < count, other=0.0).to(tl.int32, bitcast=True)
+    is_read = index < (count + _VECTOR - 1) // _VECTOR * _VECTOR
+    position = index
+    if finalists is not None:
+        position, is_read = tl.load(finalists + index, mask=is_read, other=0), index < count
+    bits = tl.load(scores + position, mask=is_read, other=0.0).to(tl.int32, bitcast=True)
     size = bits & _HIGHEST
     rank = tl.where(size > 0x7F800000, _HIGHEST, tl.where(bits < 0, -size, size))
     return tl.where(index < count, rank, _ABSENT), position
 
 
 @triton.jit
-def _find_threshold(ranks: tl.tensor, k: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The winners are all ranks above the first result, and the second's number of those equal to it."""
-    # At least k ranks reach `low`, and `above` of them, fewer than k, exceed `high`.
-    low, high, above = tl.full([], _ABSENT + 1, tl.int32), tl.max(ranks), k * 0
+def _find_threshold(ranks: tl.tensor, count: tl.tensor, k: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The winners are all ranks above the first result, and the second's number of those equal to it.
+
+    It guesses by interpolation. If that fails it bisects between ranks that occur, which ends soon on ties.
+    """
+    # `reaching` ranks, more than k, are at least `low`; and `above` of them, fewer than k, exceed `high`.
+    low, high = tl.min(tl.where(ranks == _ABSENT, _HIGHEST, ranks)), tl.max(ranks)
+    reaching, above, tries = count, k * 0, k * 0
+    pull_down, pull_up = tl.full([], 0.5, tl.float32), tl.full([], 0.5, tl.float32)
     while low < high:
-        middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
-        reaching = tl.sum((ranks >= middle).to(tl.int32))
-        above = tl.where(reaching <= k, reaching, above)
-        high = tl.where(reaching <= k, middle - 1, high)
-        low = tl.where(reaching == k, high, tl.where(reaching > k, middle, low))
+        missing, spare = (k - above) * tl.maximum(pull_down, 1.0), (reaching - k) * tl.maximum(pull_up, 1.0)
+        share = missing / (missing + spare)
+        width = high.to(tl.int64) - low
+        step = tl.where(tries < _GUESSES, (width.to(tl.float32) * share).to(tl.int64), width >> 1)
+        middle = (high - tl.minimum(step, width - 1)).to(tl.int32)
+        found = tl.sum((ranks >= middle).to(tl.int32))
+        above, high = tl.where(found <= k, found, above), tl.where(found <= k, middle - 1, high)
+        reaching, low = tl.where(found > k, found, reaching), tl.where(found > k, middle, low)
+        # Guesses that keep missing on one side are pulled further each time (the Illinois rule).
+        pull_down = tl.where(found < k, tl.minimum(2 * pull_down, _MOST_PULL), 0.5)
+        pull_up = tl.where(found > k, tl.minimum(2 * pull_up, _MOST_PULL), 0.5)
+        tries += 1
+        if found == k:
+            low = high
+        elif tries >= _GUESSES:
+            low = tl.min(tl.where(ranks >= low, ranks, _HIGHEST))
+            high = tl.max(tl.where(ranks <= high, ranks, _ABSENT))
     return low, k - above
 
 
 @triton.jit(
-    do_not_specialize=["scores_stride", "finalists_stride", "out_stride", "columns", "k", "past_rounds"],
-    do_not_specialize_on_alignment=["scores", "lengths", "finalists", "out"],
+    do_not_specialize=["scores_vectors", "finalists_vectors", "out_stride", "columns", "k", "past_rounds"],
+    do_not_specialize_on_alignment=["lengths", "out"],
 )
 def top_k_kernel(
     scores: tl.tensor,
-    scores_stride: tl.tensor,
+    scores_vectors: tl.tensor,
     lengths: tl.tensor,
     finalists: tl.tensor,
-    finalists_stride: tl.tensor,
+    finalists_vectors: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     columns: tl.tensor,
@@ -71,15 +95,15 @@ def top_k_kernel(
     if (first > 0) & (first >= count):
         return
     end = tl.minimum(count, first + segment)
-    scores += row * scores_stride
+    scores += row * scores_vectors * _VECTOR
     out += row * out_stride + tl.program_id(1) * k
     if finalists is not None:
-        finalists += row * finalists_stride
+        finalists += row * finalists_vectors * _VECTOR
 
     threshold, ties_left = tl.full([], _ABSENT, tl.int32), k * 0
     if end - first > k:
         all_ranks = _load_ranks(scores, finalists, first + tl.arange(0, segment), end)[0]
-        threshold, ties_left = _find_threshold(all_ranks, k)
+        threshold, ties_left = _find_threshold(all_ranks, end - first, k)
 
     # A step at a time, since a scan of the whole segment would not fit in registers.
     written = k * 0
@@ -103,7 +127,7 @@ def finalists_for(plan: Plan, rows: int, columns: int, k: int) -> list[torch.Ten
     rounds = []
     while columns > _SEGMENT:
         columns = ceil_div(columns, _SEGMENT) * k
-        rounds.append(plan.empty((rows, columns), torch.int32))
+        rounds.append(plan.empty((rows, round_up(columns, VECTOR)), torch.int32)[:, :columns])
     return rounds
 
 
@@ -121,10 +145,10 @@ def launch(
             top_k_kernel,
             (len(scores), ceil_div(entrants, segment)),
             scores,
-            scores.stride(0),
+            scores.stride(0) // VECTOR,
             lengths,
             finalists,
-            entrants,
+            ceil_div(entrants, VECTOR),
             winners,
             winners.stride(0),
             scores.shape[1],
