@@ -73,8 +73,9 @@ def test_patch_load_and_save(tiny_model, further_family, tmp_path, decodes):
     assert bool(decodes) == (further_family == "mistral4")  # sparse attention is not dense MLA
 
     with warnings.catch_warnings(action="error", category=UserWarning):
-        plain = load(tmp_path / "plain", device="cpu", dtype=dtype)
-    assert torch.equal(plain(IDS).logits, original(IDS).logits)
+        plain = load(tmp_path / "plain", device="cpu", dtype=dtype, indexer=None)
+    # Without a cache, sparse attention too is transformers' own.
+    assert torch.equal(plain(IDS, use_cache=False).logits, original(IDS, use_cache=False).logits)
     patched.save_pretrained(tmp_path / "packed")
     assert torch.equal(steps(load(tmp_path / "packed", device="cpu", dtype=dtype)), actual)
 
@@ -86,9 +87,9 @@ def test_on_the_gpu(tiny_model, name, tmp_path, device):
     assert_close(steps(load(tmp_path, experts="bf16")), expected)
 
 
-def test_sparse_attention_has_no_cache_of_ours(tiny_model):
-    with pytest.raises(ValueError, match="attention stays with transformers"):
-        patch(tiny_model("deepseek_v32"), kv_cache="fp8")
+def test_deepseek_v4_has_no_cache_of_ours(tiny_model):
+    with pytest.raises(ValueError, match="stays with transformers"):
+        patch(tiny_model("deepseek_v4"), kv_cache="fp8")
 
 
 def test_kimi_k2_is_built_as_deepseek_v3(tiny_model, tmp_path, decodes):

@@ -34,16 +34,28 @@ MODELS = {  # the family, how it is stored, and the cache
 PUBLISHED = {
     "block fp8": ("deepseek_v3", "fp8_block", "fp8_group"),
     "nvfp4": ("olmoe", "nvfp4", None),
-    "sparse attention": ("deepseek_v4", "fp8_block", None),
+    "compressed attention": ("deepseek_v4", "fp8_block", None),
+    "indexed attention": ("deepseek_v32", "fp8_block", "fp8_group"),
 }
 CONFIGS = {
     "olmoe": {"num_hidden_layers": 1, "intermediate_size": 96, "num_experts": 8},
-    "deepseek_v4": {
+    "deepseek_v32": {
         "num_hidden_layers": 1,
-        "layer_types": ["sliding_attention"],
+        "first_k_dense_replace": 0,
         "moe_intermediate_size": 128,
         "n_routed_experts": 8,
-        "head_dim": 128,
+        "n_group": 1,
+        "topk_group": 1,
+        "q_lora_rank": 128,
+        "index_n_heads": 16,
+    },
+    "deepseek_v4": {
+        "num_hidden_layers": 2,
+        "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"],
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 2},
+        "moe_intermediate_size": 128,
+        "n_routed_experts": 8,
+        "head_dim": 512,
         "q_lora_rank": 64,
         "o_groups": 2,
         "o_lora_rank": 128,

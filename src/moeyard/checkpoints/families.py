@@ -1,7 +1,7 @@
 """The model families that we know by name. transformers tells us of any other."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 USUAL_STEMS = ("gate_proj", "up_proj", "down_proj")
 NUMBERED_STEMS = ("w1", "w3", "w2")
@@ -21,21 +21,27 @@ class Family:
     activation: str = "swiglu"
     scoring: str = "softmax"
     has_mla: bool = False  # dense MLA, which `mla_decode` computes; sparse attention is not that
+    sparse_attention: Literal["indexed", "compressed"] | None = None  # as DeepSeek-V3.2's, or as V4's
     interleaved: bool = False  # gate and up rows alternate
     transposed: bool = False  # stacked 16-bit weights are [E, K, N]
     always_stacked: bool = False  # transformers reads its experts only as stacks
     expert_stems: tuple[str, str, str] = USUAL_STEMS  # as checkpoints name them
     is_listed: bool = True  # if not, these facts are guesses until transformers has built the model
 
+    @property
+    def caches_latents(self) -> bool:
+        """Whether our attention takes `kv_b_proj` apart, and so reads latents from the cache."""
+        return self.has_mla or self.sparse_attention == "indexed"
+
 
 FAMILIES = {
     "deepseek_v2": Family(has_mla=True),
     "deepseek_v3": Family(scoring="sigmoid", has_mla=True),
-    "deepseek_v32": Family(scoring="sigmoid"),
-    "deepseek_v4": Family(scoring="sqrtsoftplus", expert_stems=NUMBERED_STEMS),
+    "deepseek_v32": Family(scoring="sigmoid", sparse_attention="indexed"),
+    "deepseek_v4": Family(scoring="sqrtsoftplus", sparse_attention="compressed", expert_stems=NUMBERED_STEMS),
     "glm4_moe": Family(scoring="sigmoid"),
     "glm4_moe_lite": Family(scoring="sigmoid", has_mla=True),
-    "glm_moe_dsa": Family(scoring="sigmoid"),
+    "glm_moe_dsa": Family(scoring="sigmoid", sparse_attention="indexed"),
     "gpt_oss": Family(activation="gpt_oss", interleaved=True, transposed=True, always_stacked=True),
     "granitemoe": Family(always_stacked=True),
     "kimi_k2": Family(scoring="sigmoid", has_mla=True),

@@ -51,8 +51,9 @@ def _linears(path: str, record: Format, shape: tuple[int, ...], has_bias: bool, 
     if shape[-1] % size_step(record):
         return []
     if path.endswith(".kv_b_proj"):
-        linear = Linear(record.key, shape, has_bias, expands_cache=True, rounds_inputs=not model.heads)
-        return [] if model.heads and record.name in MX_FORMATS else [linear]
+        is_absorbed = any(model.cached_widths)
+        linear = Linear(record.key, shape, has_bias, expands_cache=True, rounds_inputs=not is_absorbed)
+        return [] if is_absorbed and record.name in MX_FORMATS else [linear]
     if not path.endswith((".wo_a", ".o_a_proj")):
         return [Linear(record.key, shape, has_bias)]
     shape = (model.output_groups, shape[0] // model.output_groups, shape[1])

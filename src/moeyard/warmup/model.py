@@ -32,7 +32,20 @@ DEEPSEEK_V3 = {
     "qk_rope_head_dim": 64,
 }
 
+_HEAVY_RATE = 128  # DeepSeek-V4's, unless its config has another
+
 ModelName = str | os.PathLike[str] | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class SparseSizes:
+    heads: int
+    latent: int
+    rope: int
+    index_heads: int
+    top_k: int
+    window: int = 0  # only DeepSeek-V4 has one, and compressed rows
+    heavy_rate: int = 0  # the tokens in one of its heavily compressed rows
 
 
 @dataclass(frozen=True)
@@ -47,7 +60,7 @@ class Model:
     groups: int
     top_groups: int
     normalize: bool
-    heads: int  # 0 without MLA
+    heads: int  # 0 without dense MLA
     latent: int
     rope: int
     limit: float | None = None  # of the activation
@@ -55,6 +68,13 @@ class Model:
     routes_by_table: bool = False  # in some of its layers
     output_groups: int = 1  # of DeepSeek-V4's first output projection
     stored_formats: tuple[str, ...] = ()  # the keys of the records that its config names
+    sparse: SparseSizes | None = None
+
+    @property
+    def cached_widths(self) -> tuple[int, int]:
+        """Of the latent and RoPE parts of a row that `mla_append` writes; (0, 0) if it writes none."""
+        sizes = self if self.sparse is None or self.sparse.window else self.sparse
+        return sizes.latent, sizes.rope
 
     def ep_config(self, **options: Any) -> EPConfig:
         return EPConfig(hidden=self.hidden, num_experts=self.experts, top_k=self.top_k, **options)
@@ -102,7 +122,19 @@ def _model_of(whole: dict[str, Any], owner: str) -> Model:
         routes_by_table=config["model_type"] == "deepseek_v4",
         output_groups=size("o_groups", default=1),
         stored_formats=_stored_formats(settings, config.get("dtype") or config.get("torch_dtype")),
+        sparse=_sparse_sizes(config, family, size),
     )
+
+
+def _sparse_sizes(config: dict[str, Any], family: Family, size: Callable[..., int]) -> SparseSizes | None:
+    if family.sparse_attention is None:
+        return None
+    heads, indexer = size("num_attention_heads"), (size("index_n_heads"), size("index_topk"))
+    if family.sparse_attention == "indexed":
+        return SparseSizes(heads, size("kv_lora_rank"), size("qk_rope_head_dim", least=0), *indexer)
+    rate = (config.get("compress_rates") or {}).get("heavily_compressed_attention", _HEAVY_RATE)
+    check_int("the rate of heavily_compressed_attention", rate, least=1)
+    return SparseSizes(heads, size("head_dim"), 0, *indexer, size("sliding_window"), rate)
 
 
 def _listed_layer(config: dict[str, Any], family: Family, size: Callable[..., int]) -> dict[str, Any]:

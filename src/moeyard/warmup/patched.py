@@ -24,6 +24,7 @@ from moeyard.runtime.plan import Plan
 from moeyard.warmup.kernels import Call
 from moeyard.warmup.linears import Linear, possible_linears, stored_linears
 from moeyard.warmup.model import BUILT_IN, Model, ModelName
+from moeyard.warmup.sparse import SparseCalls
 from moeyard.warmup.stand_ins import empty, packed
 from moeyard.warmup.workload import Workload
 
@@ -77,6 +78,8 @@ class PatchedModel:
                 for rounded in self._activation_formats(linear.format)
                 if linear.rounds_inputs or rounded is None
             ]
+        if tokens and model.sparse:
+            calls += SparseCalls(served, model.sparse, tokens).of_transformers()
         if tokens and model.heads:
             calls.append(functools.partial(self._append, tokens))
             for page_size in (_PAGE, _PAGE_UNDER_A_MASK):

@@ -17,6 +17,7 @@ from moeyard.runtime.checks import HALF_DTYPES, INDEX_DTYPES, check_choice, chec
 from moeyard.runtime.plan import Plan
 from moeyard.warmup.kernels import Call
 from moeyard.warmup.model import Model
+from moeyard.warmup.sparse import SparseCalls
 from moeyard.warmup.stand_ins import empty, packed
 
 MOST_TOKENS = 1 << 16
@@ -83,6 +84,9 @@ class Workload:
         ]
         if self.model.routes_by_table:
             calls.append(functools.partial(self._route_by_table, tokens))
+        if (sparse := self.model.sparse) and not sparse.window and tokens:
+            calls.append(functools.partial(self._append, tokens))
+            calls += SparseCalls(self, sparse, tokens).of_engine(self._cache(), self._kv_scale())
         if self.model.heads and tokens:
             calls.append(functools.partial(self._append, tokens))
             if tokens % self.queries == 0:
@@ -151,9 +155,7 @@ class Workload:
         plan.add(route, logits, model.top_k, scoring=model.scoring, normalize=model.normalize, ids=ids)
 
     def _append(self, tokens: int, plan: Plan) -> None:
-        latent, rope = (
-            empty(tokens, width, dtype=self.dtype) for width in (self.model.latent, self.model.rope)
-        )
+        latent, rope = (empty(tokens, width, dtype=self.dtype) for width in self.model.cached_widths)
         slots = empty(tokens, dtype=self.index_dtype)
         plan.add(mla_append, self._cache(), latent, rope, slots, kv_scale=self._kv_scale())
 
@@ -182,7 +184,7 @@ class Workload:
         if self.kv_cache == "fp8_656":
             return empty(2, self.page_size, SCALED_ROW_BYTES, dtype=torch.uint8)
         dtype = DTYPES["fp8"] if self.kv_cache else self.dtype
-        return empty(2, self.page_size, self.model.latent + self.model.rope, dtype=dtype)
+        return empty(2, self.page_size, sum(self.model.cached_widths), dtype=dtype)
 
     def _kv_scale(self) -> torch.Tensor | None:
         return empty(1) if self.kv_cache == "fp8" else None

@@ -41,6 +41,7 @@ from moeyard.integrations.transformers.patching import (
     mla_modules,
 )
 from moeyard.integrations.transformers.saving import teach_to_save
+from moeyard.integrations.transformers.sparse_patching import replace_forwards, sparse_forwards
 from moeyard.runtime.checks import HALF_DTYPES, check_choice
 from moeyard.runtime.device import resolve_device
 
@@ -62,6 +63,7 @@ def load(
     rule: str | None = None,
     activation_format: str | None = None,
     multimodal: bool = False,
+    indexer: str | None = "fp8",
 ) -> Any:
     """A patched causal language model, from safetensors alone. No code of the checkpoint's is run.
 
@@ -70,7 +72,7 @@ def load(
     quantizes what goes into each packed weight. `multimodal` keeps the model around the language model.
     With `group` this rank holds only its share of the experts; loading and every forward pass are then
     collective. `batch_invariant` is passed to each `MoE`, whose rows then do not depend on the other
-    ranks' batches.
+    ranks' batches. `indexer` is that of `patch`.
     """
     check_choice("dtype", dtype, HALF_DTYPES)
     rounding, where = check_options(experts, rule, kv_cache, activation_format), resolve_device(device)
@@ -81,6 +83,7 @@ def load(
     model = matched.model
     model.generation_config = building.generation_config_of(checkpoint)
     attentions = mla_modules(model, checkpoint.family)
+    forwards = sparse_forwards(model, checkpoint.family, kv_cache, indexer)
     for sentence in matched.contents.unapplied:
         warnings.warn(sentence, stacklevel=2)
     if matched.unused:
@@ -90,6 +93,7 @@ def load(
         loader.fill(matched, group, progress or (lambda done, total: None))
     for module in attentions:
         module.forward = PagedAttention(module, kv_cache)
+    replace_forwards(forwards)
     teach_to_save(model)
     if loader.widened:
         warnings.warn(f"these weights were rounded to {dtype}: {some_of(loader.widened)}", stacklevel=2)
@@ -193,7 +197,9 @@ class _Loader:
         if self._is_kept_in_fp32(name, torch.float16) or self._is_widened_on_request(stored):
             return None
         if type(owner) is torch.nn.Linear and path.endswith(".kv_b_proj"):
-            if self.checkpoint.family.has_mla:  # 16 bits hold an MX format's values, so one copy will do
+            if (
+                self.checkpoint.family.caches_latents
+            ):  # 16 bits hold an MX format's values, so one copy will do
                 return None if record.name in MX_FORMATS else AbsorbedLinear
             kind: Any = ExpandingLinear
         elif type(owner) is torch.nn.Linear:

@@ -20,6 +20,7 @@ from moeyard.integrations.transformers.interface import (
 )
 from moeyard.integrations.transformers.modules import AbsorbedLinear, PackedExperts
 from moeyard.integrations.transformers.saving import teach_to_save
+from moeyard.integrations.transformers.sparse_patching import replace_forwards, sparse_forwards
 from moeyard.runtime.checks import HALF_DTYPES, check_choice
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -32,12 +33,14 @@ def patch(
     kv_cache: str | None = None,
     rule: str | None = None,
     activation_format: str | None = None,
+    indexer: str | None = "fp8",
 ) -> Model:
     """Packs the routed experts in the format `experts`, and sends MLA decode steps to `mla_decode`, in place.
 
     "bf16" or "fp16" serves a model of that dtype as it is. `rule` is that of `quantize`, for an MX format.
     `activation_format` is that of `MoE`.
     `experts=None` leaves the experts alone. `kv_cache="fp8"` keeps an MLA model's cache in E4M3.
+    Sparse attention goes to `sparse_mla`, and its indexer's keys are E4M3; `indexer=None` leaves that alone.
     A model that cannot be served raises ValueError or TypeError, and is left as it was.
     """
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
@@ -51,8 +54,8 @@ def patch(
         raise ValueError(
             f"activation_format is {activation_format!r}, but with experts=None nothing is packed"
         )
-    if experts is None and not family.has_mla:
-        raise ValueError("experts is None and the model has no dense MLA, so there is nothing to patch")
+    if experts is None and not (family.has_mla or family.sparse_attention):
+        raise ValueError("experts is None and the model has no MLA, so there is nothing to patch")
     for name, parameter in model.named_parameters():
         if parameter.is_meta or hasattr(parameter, "device_mesh"):
             raise ValueError(
@@ -60,13 +63,14 @@ def patch(
             )
     if model.dtype not in HALF_DTYPES:
         raise TypeError(f"the model has dtype {model.dtype}; load it with dtype=torch.bfloat16")
-    attentions = mla_modules(model, family)
+    attentions, forwards = mla_modules(model, family), sparse_forwards(model, family, kv_cache, indexer)
     # Everything that can fail happens before the first change.
     packed = {} if rounding is None else _packed_experts(model, rounding, activation_format)
     for name, module in packed.items():
         model.set_submodule(name, module)
     for module in attentions:
         module.forward = PagedAttention(module, kv_cache)
+    replace_forwards(forwards)
     teach_to_save(model)
     return model
 
@@ -89,10 +93,10 @@ def check_activations(activation_format: str | None, weights: Format) -> None:
 
 
 def check_cache(family: Family, kv_cache: str | None) -> None:
-    if kv_cache is not None and not family.has_mla:
+    if kv_cache is not None and not family.caches_latents:
         raise ValueError(
             f"kv_cache is {kv_cache!r}, but only a model with MLA that we decode has a cache of ours; "
-            "this one's attention stays with transformers"
+            "this one's stays with transformers"
         )
 
 
