@@ -7,6 +7,7 @@ import torch
 
 import moeyard as my
 from moeyard.attention.decode.inputs import Inputs, Shape
+from moeyard.attention.indexer import inputs as index_inputs
 from moeyard.matmul.samples import in_format, offsets_of
 from moeyard.moe.samples import Experts, part_of, random_mxfp4, random_routing
 from moeyard.runtime import backends, memo, torch_hooks
@@ -75,6 +76,18 @@ def layer(device, activation="swiglu", shared=False, formats=("mxfp4",), **optio
     return Call(experts.layer(**options), batch, {})
 
 
+def indexer(device, op, *k, **options):
+    """Every token sees every key, so that no score is left unwritten."""
+    shape = index_inputs.Shape((128, 128), 16, 2, spare_columns=0)
+    arguments = index_inputs.random_call(shape, device, seed=int(torch.randint(99, ())))
+    return Call(op, (*arguments.values(), *k), {"causal": False, **options})
+
+
+def index_append(device):
+    cache = torch.zeros(3, 4, 132, dtype=torch.uint8, device=device)
+    return Call(my.index_append, (cache, rows(device, TOKENS, 128), torch.randperm(12, device=device)[:TOKENS]), {})
+
+
 def planned(device):
     return decode(device, extra={"plan": my.MLAPlan(2, device=device)})
 
@@ -103,6 +116,10 @@ CALLS = {
     "mla_append to a pair": lambda d: append(d, split=True),
     "merge_states": merge,
     "merge_states of lists": lambda d: merge(d, list),
+    "index_append": index_append,
+    "index_scores": lambda d: indexer(d, my.index_scores),
+    "index_top_k": lambda d: indexer(d, my.index_top_k, 9, max_context=100),
+    "top_k": lambda d: Call(my.top_k, (rows(d, 2, 99).float(), 9), {"out": rows(d, 2, 9).int()}),
     "route": lambda d: Call(my.route, (rows(d, TOKENS, 16), 3), {"scoring": "sigmoid", "bias": rows(d, 16)}),
     "route given ids": lambda d: Call(
         my.route,

@@ -156,6 +156,24 @@ def quantize(
 
 
 @bench.command()
+def indexer(
+    shapes: Annotated[
+        list[str] | None,
+        typer.Argument(help=f"BATCH,QUERIES,HEADS,CONTEXT for scores; ROWS,CONTEXT,K for top-k. {_STANDARD}"),
+    ] = None,
+    backend: BackendOption = None,
+    quick: QuickOption = False,
+    no_overlap: NoOverlapOption = False,
+    device: DeviceOption = None,
+    json: JsonOption = False,
+) -> None:
+    """The scores and the top-k of sparse attention's indexer."""
+    from moeyard.bench import indexer as op
+
+    _run(op, shapes, {}, backend, quick, no_overlap, device, json)
+
+
+@bench.command()
 def host(
     backend: BackendOption = None,
     quick: Annotated[bool, typer.Option("--quick", help="Make only a few calls.")] = False,

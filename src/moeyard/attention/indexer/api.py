@@ -60,7 +60,7 @@ def index_append(
     check_tensor("keys", keys, shape=("tokens", WIDTH), dtypes=FLOAT_DTYPES)
     check_limit("keys", len(keys), "tokens", MOST_INDEX)
     slots = check_indices(plan, "slots", slots, (len(keys),))
-    backend = _choose_backend(plan, backend)
+    backend = choose_indexer_backend(plan, backend)
     if backend == "torch":
         plan.compute(reference.append, views, keys, slots, bool(power_of_two_scales))
     elif len(keys) and views.pages:
@@ -114,7 +114,7 @@ def index_scores(
         plan, q, weights, cache, block_table, seq_lens, causal, qo_indptr, max_queries, lengths, max_context
     )
     out = checked_out(plan, out, (call.tokens, call.columns), torch.float32)
-    backend = _choose_backend(plan, backend, call.heads)
+    backend = choose_indexer_backend(plan, backend, call.heads)
     if out.numel() and call.batch and call.capacity:
         _add_scores(plan, backend, call, Window(0, out))
     return out
@@ -152,7 +152,7 @@ def top_k(
     if lengths is not None:
         lengths = check_indices(plan, "lengths", lengths, (rows,))
     out = checked_out(plan, out, (rows, k), torch.int32)
-    backend = _choose_backend(plan, backend)
+    backend = choose_indexer_backend(plan, backend)
     if not (out.numel() and columns):
         plan.compute(torch.Tensor.fill_, out, -1)
         return out
@@ -193,7 +193,7 @@ def index_top_k(
     columns = min(call.columns, call.capacity)
     check_limit("block_table, unless max_context is less,", columns, "keys a request", MOST_COLUMNS)
     out = checked_out(plan, out, (call.tokens, k), torch.int32)
-    backend = _choose_backend(plan, backend, call.heads)
+    backend = choose_indexer_backend(plan, backend, call.heads)
     if not (out.numel() and call.batch and columns):
         plan.compute(torch.Tensor.fill_, out, -1)
         return out
@@ -210,7 +210,7 @@ def index_top_k(
     return out
 
 
-def _choose_backend(plan: Plan, named: str | None, heads: int = 1) -> str:
+def choose_indexer_backend(plan: Plan, named: str | None, heads: int = 1) -> str:
     def why_unsupported(backend: str) -> str | None:
         if backend == "native" and plan.info.arch != "sm_90":
             return f"it has kernels for sm_90, not {plan.info.arch}"

@@ -101,11 +101,11 @@ def index_scores_kernel(
         return
 
     # ---- Its queries: a column of the product for each head of each token
-    column, channel = tl.arange(0, size * head_block), tl.arange(0, _WIDTH)[None, :]
+    column, channel = tl.arange(0, size * head_block), tl.arange(0, _WIDTH)
     owner, head = (first + column // head_block).to(tl.int64), (column % head_block).to(tl.int64)
     is_real = (owner < end) & (head < heads)
     q_rows = q + owner * q_strides[0] + head * q_strides[1]
-    queries = tl.load(q_rows[:, None] + channel, mask=is_real[:, None], other=0.0)
+    queries = tl.load(q_rows[None, :] + channel[:, None], mask=is_real[None, :], other=0.0)
     if not fp8_product:
         queries = _widened(queries)
     weight = tl.load(
@@ -127,11 +127,11 @@ def index_scores_kernel(
             row = position % page_size
         is_present = (position < most_visible) & (page >= 0) & (page < pages)
         key_rows = cache_keys + page * page_stride + row.to(tl.int64) * _WIDTH
-        keys = tl.load(key_rows[:, None] + channel, mask=is_present[:, None], other=0.0)
+        keys = tl.load(key_rows[:, None] + channel[None, :], mask=is_present[:, None], other=0.0)
         scale = tl.load(cache_scales + page * (page_stride // 4) + row, mask=is_present, other=0.0)
         if not fp8_product:
             keys = _widened(keys).to(queries.dtype)
-        logits = tl.dot(keys, tl.trans(queries))
+        logits = tl.dot(keys, queries)
         terms = (logits + tl.abs(logits)) * weight[None, :]  # twice the relu, and it keeps a NaN
         sums = tl.sum(tl.reshape(terms, [tile, size, head_block]), 2) * (0.5 * scale)[:, None]
         tl.store(out_rows[None, :] + position[:, None], sums, mask=position[:, None] < visible[None, :])
@@ -179,5 +179,5 @@ def launch(plan: Plan, call: ScoreArguments, window: Window) -> None:
         page_size=call.cache.page_size,
         tile=_TILE,
         fp8_product=q.dtype == FP8 and info.is_nvidia,
-        stages=3 if info.is_nvidia else 1,
+        stages=5 if info.is_nvidia else 1,  # two for the table, and two for the keys
     )
