@@ -16,6 +16,7 @@ _SEGMENT = 16384  # four times the largest k, so that each round shortens a row
 _LEAST_SEGMENT = 4096
 _ABSENT = tl.constexpr(-(1 << 31))
 _HIGHEST = tl.constexpr((1 << 31) - 1)
+_NAN = tl.constexpr(0x7F800001)  # the rank next above that of infinity
 _STEP = tl.constexpr(_LEAST_SEGMENT)
 _VECTOR = tl.constexpr(VECTOR)
 _MOST_PULL = tl.constexpr(4096.0)
@@ -32,8 +33,9 @@ def _load_ranks(
     if finalists is not None:
         position, is_read = tl.load(finalists + index, mask=is_read, other=0), index < count
     bits = tl.load(scores + position, mask=is_read, other=0.0).to(tl.int32, bitcast=True)
-    size = bits & _HIGHEST
-    rank = tl.where(size > 0x7F800000, _HIGHEST, tl.where(bits < 0, -size, size))
+    sign = bits >> 31
+    size = tl.minimum(bits & _HIGHEST, _NAN)
+    rank = tl.where(size == _NAN, _NAN, (size ^ sign) - sign)
     return tl.where(index < count, rank, _ABSENT), position
 
 
