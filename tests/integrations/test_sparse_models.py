@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 from collections import Counter
 
 import pytest
@@ -193,12 +194,12 @@ class TestIndexed:
         with pytest.raises(RuntimeError, match=r"kv_b_proj has a forward hook.*start with a new one"):
             model(ids[:, :1], **{cache_keyword(model): cache})
 
-    @pytest.mark.filterwarnings("ignore:attention stays with transformers")
     def test_a_cache_that_the_unpatched_model_filled_goes_on(self, original):
         (ids, mask), logits = batch(original), []
         for model in (original, patched(original)):
             run(original, ids, mask, cache := new_cache(original), ends=(PROMPT,))
-            logits.append(model(ids[:, :1], **{cache_keyword(model): cache}).logits)
+            with warnings.catch_warnings(action="ignore"):  # transformers 5.17 keeps expanded keys
+                logits.append(model(ids[:, :1], **{cache_keyword(model): cache}).logits)
         assert errors(*logits).max() < 2 * LIMITS[original.dtype]
 
     def test_a_hook_on_kv_b_proj_is_not_skipped(self, original):

@@ -8,6 +8,7 @@ import torch
 import moeyard as my
 from moeyard.attention.decode.inputs import Inputs, Shape
 from moeyard.attention.indexer import inputs as index_inputs
+from moeyard.attention.sparse import inputs as sparse_inputs
 from moeyard.matmul.samples import in_format, offsets_of
 from moeyard.moe.samples import Experts, part_of, random_mxfp4, random_routing
 from moeyard.runtime import backends, memo, torch_hooks
@@ -57,6 +58,14 @@ def decode(device, *shape, extra=None, **traits):
     return Call(my.mla_decode, (inputs.q, inputs.kv, inputs.block_table, inputs.seq_lens), options)
 
 
+def sparse(device, *shape, extra=None, **traits):
+    inputs = sparse_inputs.Inputs(
+        sparse_inputs.Shape(2, 16, *shape, **traits), device, int(torch.randint(99, ()))
+    )
+    given = dict(inputs.arguments)
+    return Call(my.sparse_mla, (given.pop("q"), given.pop("kv"), given.pop("indices")), given | (extra or {}))
+
+
 def append(device, split=False):
     cache, new = rows(device, 3, 4, 576), rows(device, TOKENS, 576).split((512, 64), dim=1)
     slots = torch.randperm(12, device=device)[:TOKENS]
@@ -85,7 +94,9 @@ def indexer(device, op, *k, **options):
 
 def index_append(device):
     cache = torch.zeros(3, 4, 132, dtype=torch.uint8, device=device)
-    return Call(my.index_append, (cache, rows(device, TOKENS, 128), torch.randperm(12, device=device)[:TOKENS]), {})
+    return Call(
+        my.index_append, (cache, rows(device, TOKENS, 128), torch.randperm(12, device=device)[:TOKENS]), {}
+    )
 
 
 def planned(device):
@@ -112,6 +123,8 @@ CALLS = {
     "mla_decode ragged fp8": lambda d: decode(d, 8, (1, 2), "fp8", "fp8", rope_split2=True),
     "mla_decode 656": lambda d: decode(d, cache="fp8_656", extra={"out": rows(d, 2, 16, 512)}),
     "mla_decode planned": planned,
+    "sparse_mla": lambda d: sparse(d, (70,), "fp8_656", tables=True, extra={"return_max_logits": True}),
+    "sparse_mla on two caches": lambda d: sparse(d, (9, 70), "fp8_584", lengths=True, sinks=True),
     "mla_append": append,
     "mla_append to a pair": lambda d: append(d, split=True),
     "merge_states": merge,
