@@ -67,7 +67,8 @@ def test_patch_load_and_save(tiny_model, further_family, tmp_path, decodes):
         torch.bfloat16 if further_family == "deepseek_v4" else torch.float16
     )  # transformers' fails in fp16
     original = reloaded(tiny_model(further_family, dtype), tmp_path / "plain")
-    expected, patched = steps(original), patch(copy.deepcopy(original))
+    # Rounded index keys would choose other tokens, which test_sparse_models.py allows for.
+    expected, patched = steps(original), patch(copy.deepcopy(original), indexer=None)
     assert {type(module) for module in experts_modules(patched).values()} == {PackedExperts}
     assert_close(actual := steps(patched), expected)
     assert bool(decodes) == (further_family == "mistral4")  # sparse attention is not dense MLA
@@ -77,7 +78,7 @@ def test_patch_load_and_save(tiny_model, further_family, tmp_path, decodes):
     # Without a cache, sparse attention too is transformers' own.
     assert torch.equal(plain(IDS, use_cache=False).logits, original(IDS, use_cache=False).logits)
     patched.save_pretrained(tmp_path / "packed")
-    assert torch.equal(steps(load(tmp_path / "packed", device="cpu", dtype=dtype)), actual)
+    assert torch.equal(steps(load(tmp_path / "packed", device="cpu", dtype=dtype, indexer=None)), actual)
 
 
 @pytest.mark.gpu
@@ -125,7 +126,8 @@ def test_a_multimodal_wrapper(tiny_model, tiny_config, wrapper, tmp_path, decode
     parts = {"text_config": tiny_config(family).to_dict(), "vision_config": SMALL_TOWER | tower}
     config = transformers.AutoConfig.for_model(wrapper, **parts, **settings)
     original = reloaded(tiny_model(config), tmp_path / "plain")
-    expected, patched = steps(original), patch(copy.deepcopy(original))
+    # Rounded index keys would choose other tokens, which test_sparse_models.py allows for.
+    expected, patched = steps(original), patch(copy.deepcopy(original), indexer=None)
     assert_close(actual := steps(patched), expected)
     assert bool(decodes) == (wrapper != "qwen3_5_moe")
     patched.save_pretrained(tmp_path / "packed")
