@@ -29,6 +29,20 @@ class PlainTorchWorker(cpu_worker.CPUWorker):
         experts.process_weights_after_loading = experts.get_fused_moe_quant_config = lambda *_: None
         experts.is_monolithic, experts.apply = False, run_experts
         super().__init__(*args, **kwargs)
+        if self.model_config.hf_config.model_type == "glm_moe_dsa":
+            use_cuda_sparse_model()
+
+
+def use_cuda_sparse_model():
+    """The class that serves on a GPU. Its own kernels are Triton's, and so can be interpreted."""
+    from vllm import ModelRegistry
+    from vllm.models.deepseek_v32.nvidia.model import DeepseekV32ForCausalLM
+
+    from moeyard.runtime import triton_hooks
+
+    triton_hooks._is_ours = lambda _: True  # they too need the interpreter's bf16 and fp8 mended
+    triton_hooks.install()
+    ModelRegistry.register_model("GlmMoeDsaForCausalLM", DeepseekV32ForCausalLM)
 
 
 def topk_softmax(weights, ids, _, logits, renormalize=False, *__, **___):

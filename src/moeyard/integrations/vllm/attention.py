@@ -31,7 +31,6 @@ def backend_for(
     dtype: torch.dtype,
     kv_cache_dtype: str,
     *,
-    use_sparse: bool,
     has_sliding_window: bool,
     **_: Any,
 ) -> type["MoeyardMLABackend"]:
@@ -40,7 +39,6 @@ def backend_for(
     latent, rope = layer.kv_lora_rank, layer.qk_rope_head_dim
     decline_if(
         {
-            "it is sparse": use_sparse,
             "it has a sliding window": has_sliding_window or config.model_config.rswa_window,
             "it is not causal": layer.non_causal_multi_token_decode
             or config.attention_config.use_non_causal

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.fused_moe import routed_experts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader.reload import direct, inplace
 
-from moeyard.integrations.vllm import attention, dispatch, experts, linear
+from moeyard.integrations.vllm import attention, dispatch, experts, linear, sparse
 from moeyard.integrations.vllm.serving import Declined, Serving
 from moeyard.integrations.vllm.wrapping import around
 
@@ -92,7 +92,8 @@ def _hook_attention() -> None:
     @around(mla_attention, "get_attn_backend")
     def attention_backend(original: Any, *args: Any, **kwargs: Any) -> Any:
         layer = _attention_layer.get()
-        ours = _offer("attention", layer.layer_name, attention.backend_for, layer, *args, **kwargs)
+        take = sparse.backend_for if kwargs["use_sparse"] else attention.backend_for
+        ours = _offer("attention", layer.layer_name, take, layer, *args, **kwargs)
         return ours or original(*args, **kwargs)
 
 

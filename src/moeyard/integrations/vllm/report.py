@@ -17,6 +17,7 @@ from moeyard.integrations.vllm.experts import MoeyardMoEMethod
 from moeyard.integrations.vllm.linear import MoeyardLinearMethod
 from moeyard.integrations.vllm.schemes import NOT_QUANTIZED
 from moeyard.integrations.vllm.serving import Serving
+from moeyard.integrations.vllm.sparse import MoeyardSparseImpl
 from moeyard.integrations.vllm.switch import PARTS
 
 _logger = init_logger("vllm.moeyard")
@@ -60,8 +61,9 @@ def _roles(layer: Any) -> Iterator[tuple[str, str, str | None, str]]:
         yield "linear", layer.prefix, scheme, NOT_QUANTIZED if is_plain else "the model picks its own method"
     elif isinstance(layer, MLAAttention):
         how = None
-        if isinstance(layer.impl, MoeyardMLAImpl):
-            how = f"MLA decode, {'fp8' if layer.impl.has_fp8_cache else '16-bit'} cache"
+        if isinstance(layer.impl, MoeyardMLAImpl | MoeyardSparseImpl):
+            what = "sparse MLA" if layer.use_sparse else "MLA decode"
+            how = f"{what}, {'fp8' if layer.impl.has_fp8_cache else '16-bit'} cache"
         yield "attention", layer.layer_name, how, "the model picks its own backend"
     elif isinstance(layer, Attention):
         yield "attention", layer.layer_name, None, "it is not MLA"

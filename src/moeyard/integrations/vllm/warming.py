@@ -13,7 +13,11 @@ from moeyard.integrations.vllm.experts import MoeyardMoEMethod
 from moeyard.integrations.vllm.linear import MOST_EXPECTED_ROWS, MoeyardLinearMethod
 from moeyard.integrations.vllm.matrix import rounded_rows
 from moeyard.integrations.vllm.serving import Serving
+from moeyard.integrations.vllm.sparse import MoeyardSparseImpl
 from moeyard.runtime.arithmetic import ceil_div
+
+_EVERY_COUNT_UP_TO = 512  # tokens. With several for each SM, more take no new kernel of sparse attention
+_QUERY_COUNTS = (1, 2, 4, 8)  # that have a kernel of the indexer's each
 
 Calls = Iterator[Callable[[], object]]
 
@@ -40,6 +44,8 @@ def warm_attention(serving: Serving, layers: list[Any]) -> None:
         if isinstance(getattr(layer, "impl", None), MoeyardMLAImpl):
             kind = layer.num_heads, layer.kv_cache.shape[1:], layer.kv_cache.dtype
             kinds.setdefault(kind, _attention_calls(serving, layer))
+        elif isinstance(getattr(layer, "impl", None), MoeyardSparseImpl) and layer.indexer is not None:
+            kinds.setdefault(("sparse", layer.kv_cache.dtype), _sparse_calls(serving, layer))
     _run(serving, kinds)
 
 
@@ -120,3 +126,25 @@ def _attention_calls(serving: Serving, layer: Any) -> Calls:
                 yield functools.partial(decode, requests, queries, False)
             if most_queries > 1:
                 yield functools.partial(decode, requests, queries, True)
+
+
+def _sparse_calls(serving: Serving, layer: Any) -> Calls:
+    config, cache, indexer = serving.config, layer.kv_cache, layer.indexer
+    zeros = functools.partial(torch.zeros, dtype=torch.int32, device=cache.device)
+    table = zeros(1, ceil_div(config.model_config.max_model_len, cache.shape[1]))
+
+    def step(tokens: int, queries: int) -> None:
+        """Of one request, which is empty."""
+        index_q = zeros(tokens, indexer.n_head, indexer.head_dim, dtype=torch.uint8).view(torch.float8_e4m3fn)
+        weights = zeros(tokens, indexer.n_head, dtype=torch.float32)
+        operands = index_q, weights, indexer.k_cache.kv_cache, table, zeros(1)
+        layer.impl.choose_keys(*operands, starts=zeros(2), most_queries=queries)
+        widths = layer.kv_lora_rank, layer.qk_rope_head_dim
+        q = tuple(zeros(tokens, layer.num_heads, width, dtype=layer.act_dtype) for width in widths)
+        layer.impl.attend(q, cache, table, zeros(tokens))
+
+    budget = config.scheduler_config.max_num_batched_tokens
+    for tokens in {*range(1, min(budget, _EVERY_COUNT_UP_TO) + 1), budget}:
+        yield functools.partial(step, tokens, 1)
+    for queries in _QUERY_COUNTS:
+        yield functools.partial(step, min(queries, budget), queries)
