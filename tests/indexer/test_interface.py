@@ -48,7 +48,10 @@ def test_bad_arguments_are_named(changes, message):
 
 @pytest.mark.parametrize(
     ("scores", "message"),
-    [(torch.zeros(1, 9).half(), "scores has dtype"), (torch.zeros(1).expand(1, 2**20 + 1), "the limit is 1048576")],
+    [
+        (torch.zeros(1, 9).half(), "scores has dtype"),
+        (torch.zeros(1).expand(1, 2**20 + 1), "the limit is 1048576"),
+    ],
 )
 def test_top_k_refuses_other_scores(scores, message):
     with pytest.raises((TypeError, ValueError), match=message):
@@ -100,12 +103,18 @@ def bench(line, device):
 
 def test_the_benchmark_checks_what_it_times():
     groups = bench("--quick", "cpu") | bench("1,5,16,70", "cpu")
-    assert list(groups) == ["Index scores, paged", "Top-k, random scores", "Top-k, crowded scores", "Index scores, prefill"]
+    assert list(groups) == [
+        "Index scores, paged",
+        "Top-k, random scores",
+        "Top-k, crowded scores",
+        "Index scores, prefill",
+    ]
     assert list(groups["Top-k, crowded scores"][0]["peers_us"]) == ["torch.topk"]
 
 
 @pytest.mark.parametrize(
-    ("line", "message"), [("1,2", "ROWS,CONTEXT,K"), ("1,8,9", "at most CONTEXT"), ("999999,1,64,999999", "GiB")]
+    ("line", "message"),
+    [("1,2", "ROWS,CONTEXT,K"), ("1,8,9", "at most CONTEXT"), ("999999,1,64,999999", "GiB")],
 )
 def test_the_benchmark_refuses_a_bad_shape(line, message):
     with pytest.raises(ValueError, match=message):

@@ -85,7 +85,9 @@ def indexer(device, op, *k, **options):
 
 def index_append(device):
     cache = torch.zeros(3, 4, 132, dtype=torch.uint8, device=device)
-    return Call(my.index_append, (cache, rows(device, TOKENS, 128), torch.randperm(12, device=device)[:TOKENS]), {})
+    return Call(
+        my.index_append, (cache, rows(device, TOKENS, 128), torch.randperm(12, device=device)[:TOKENS]), {}
+    )
 
 
 def planned(device):

@@ -1,7 +1,8 @@
 // Enough of Hopper to run the indexer's kernels on a CPU. It stands in for the headers that hold assembly.
 //
-// Each thread is a coroutine, and warps run in a random order. Copies land late, and a wgmma reads its operands
-// only when it is waited for, so a missing barrier gives wrong values. A deadlock ends the launch with an error.
+// Each thread is a coroutine, and warps run in a random order. Copies land late, and a wgmma reads its
+// operands only when it is waited for, so a missing barrier gives wrong values. A deadlock ends the launch
+// with an error.
 #include <setjmp.h>
 #include <ucontext.h>
 
@@ -32,7 +33,9 @@ struct alignas(64) TensorMap {
   i64 shape[3], strides[3], box[3], swizzle, unused[5];
 };
 
-inline struct { u32 x; } threadIdx, blockIdx, gridDim;
+inline struct {
+  u32 x;
+} threadIdx, blockIdx, gridDim;
 
 namespace shim {
 
@@ -215,7 +218,9 @@ inline u32 __reduce_add_sync(u32, u32 value) {
   for (int lane = 0; lane < 32; ++lane) sum += all[lane];
   return sum;
 }
-inline u32 __ballot_sync(u32 mask, bool vote) { return __reduce_add_sync(mask, u32(vote) << threadIdx.x % 32); }
+inline u32 __ballot_sync(u32 mask, bool vote) {
+  return __reduce_add_sync(mask, u32(vote) << threadIdx.x % 32);
+}
 inline bool __any_sync(u32 mask, bool vote) { return __ballot_sync(mask, vote); }
 
 // ---- hopper.cuh
@@ -233,10 +238,14 @@ void raise_registers() {}
 template <int>
 void lower_registers() {}
 
-inline void barrier_init(u32 barrier, int arrivals) { shim::barrier_at(barrier) = {0, arrivals, arrivals, 0}; }
+inline void barrier_init(u32 barrier, int arrivals) {
+  shim::barrier_at(barrier) = {0, arrivals, arrivals, 0};
+}
 inline void barrier_expect(u32 barrier, int bytes) { shim::update(shim::barrier_at(barrier), 1, bytes); }
 inline void barrier_arrive(u32 barrier) { barrier_expect(barrier, 0); }
-inline void barrier_wait(u32 barrier, u32 parity) { shim::sleep_while(shim::barrier_at(barrier).phase, parity); }
+inline void barrier_wait(u32 barrier, u32 parity) {
+  shim::sleep_while(shim::barrier_at(barrier).phase, parity);
+}
 
 inline void cluster_arrive() {
   shim::self->cluster_round = shim::arrive(shim::cluster, shim::blocks.size() * shim::block_threads);
@@ -263,7 +272,8 @@ inline void tensor_load(u32 destination, const TensorMap& map, int x, int y, int
     for (int byte = 0; byte < bytes; ++byte) {
       const i64 row = byte / row_bytes, column = x * map.strides[0] + byte % row_bytes;
       const u64 middle = y + row % map.box[1], outer = z + row / map.box[1];
-      const bool is_inside = column < map.shape[0] * map.strides[0] && middle < map.shape[1] && outer < map.shape[2];
+      const bool is_inside =
+          column < map.shape[0] * map.strides[0] && middle < map.shape[1] && outer < map.shape[2];
       shared[map.swizzle ? shim::swizzled(destination + byte) : destination + byte] =
           is_inside ? map.address[outer * map.strides[2] + middle * map.strides[1] + column] : 0;
     }
@@ -278,7 +288,9 @@ T& block_shared() {
   return *reinterpret_cast<T*>(shim::at(0));
 }
 
-inline u32 canonical_bits(float value) { return value != value ? 0x7fffffff : elements::bits_of(value + 0.f); }
+inline u32 canonical_bits(float value) {
+  return value != value ? 0x7fffffff : elements::bits_of(value + 0.f);
+}
 inline void copy_word(u32 to, const void* source, bool present) { copy_later<4>(to, source, present); }
 inline void wait_for_copies() {}
 inline void release_shared_to_cluster() {}
@@ -312,7 +324,8 @@ struct Operand {
     static const std::vector<float> values = [] {
       std::vector<float> all(1 << 16);
       for (int bits = 0; bits < 256 && kBytes == 1; ++bits) elements::widen_e4m3_pair(bits, &all[bits]);
-      for (int bits = 0; bits < 1 << 16 && kBytes == 2; ++bits) all[bits] = elements::half_to_float(bits, kType);
+      for (int bits = 0; bits < 1 << 16 && kBytes == 2; ++bits)
+        all[bits] = elements::half_to_float(bits, kType);
       return all;
     }();
     return values[kBytes == 1 ? *element : *reinterpret_cast<const u16*>(element)];

@@ -59,7 +59,9 @@ def measure(device: torch.device, backend: str | None, quick: bool) -> Iterator[
 def measure_shapes(texts: Sequence[str], device: torch.device, backend: str | None) -> Iterator[Measurement]:
     for sizes in [_users_sizes(text, device) for text in texts]:
         heads = sizes[2] if len(sizes) == 4 else 1
-        yield from _measure_sizes(sizes, device, choose_indexer_backend(Plan(device_info(device)), backend, heads))
+        yield from _measure_sizes(
+            sizes, device, choose_indexer_backend(Plan(device_info(device)), backend, heads)
+        )
 
 
 def _users_sizes(text: str, device: torch.device) -> Sequence[int]:
@@ -86,7 +88,9 @@ def _measure_sizes(
         yield from (_measure_top_k(sizes, kind, device, backend, rival) for kind in _KINDS)
 
 
-def _measure_scores(sizes: Sequence[int], device: torch.device, backend: str, rival: str | None) -> Measurement:
+def _measure_scores(
+    sizes: Sequence[int], device: torch.device, backend: str, rival: str | None
+) -> Measurement:
     batch, queries, heads, context = sizes
     shape, tokens = Shape((context,) * batch, heads, queries, spare_columns=0), batch * queries
     call, is_prefill = random_call(shape, device), queries > indexer_peers.MOST_PAGED_QUERIES
@@ -104,7 +108,9 @@ def _measure_scores(sizes: Sequence[int], device: torch.device, backend: str, ri
     for name, set_up in () if rival else indexer_peers.score_peers(call, caches):
         peers += library_side(name, set_up, error_of)
     pairs = tokens * context - tokens * (queries - 1) // 2
-    floor = floor_us((batch * context + tokens * heads) * SLOT_BYTES + 4 * pairs, 2 * pairs * heads * WIDTH, 8)
+    floor = floor_us(
+        (batch * context + tokens * heads) * SLOT_BYTES + 4 * pairs, 2 * pairs * heads * WIDTH, 8
+    )
     group = _group(f"Index scores, {'prefill' if is_prefill else 'paged'}", rival)
     return compare(group, str(shape), own_side(backend), peers, floor, device)
 

@@ -59,7 +59,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) index_append(const __grid_
   }
   u8* page = p.cache + slot / p.page_size * p.page_stride;
   const i64 row = slot % p.page_size;
-  u32* words = reinterpret_cast<u32*>(page + row * kWidth + piece * kPiece);  // pages may be aligned to only 4
+  u32* words =
+      reinterpret_cast<u32*>(page + row * kWidth + piece * kPiece);  // pages may be aligned to only 4
   words[0] = codes, words[1] = codes >> 32;
   if (piece == 0) reinterpret_cast<float*>(page + i64{p.page_size} * kWidth)[row] = scale;
 }

@@ -114,7 +114,8 @@ class Consumer {
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
         const u8* pair = keys + swizzled(upper_row() + i % 2 * 8, i / 4) + i / 2 % 2 * 8 + own_lane() % 4 * 2;
-        widened[i / 4][i % 4] = widen_key_pair<kQuery == elements::kBf16>(*reinterpret_cast<const u16*>(pair));
+        widened[i / 4][i % 4] =
+            widen_key_pair<kQuery == elements::kBf16>(*reinterpret_cast<const u16*>(pair));
       }
       pin_registers(logits);
       wgmma_fence();

@@ -43,8 +43,10 @@ DEVICE void copy_tiles(const Params& p, Shared& shared, int request, int tile, i
     const int own_page = own_tile < end ? page_at(p, request, own_tile / tiles_in_page) : -1;
     const int own_place = own_tile % tiles_in_page;
 #pragma unroll 1
-    for (int lane = 0; lane < 32 && tile < end; ++lane, tile += kProducerWarps, turn.number += kProducerWarps) {
-      const int page = __shfl_sync(kWholeWarp, own_page, lane), place = __shfl_sync(kWholeWarp, own_place, lane);
+    for (int lane = 0; lane < 32 && tile < end;
+         ++lane, tile += kProducerWarps, turn.number += kProducerWarps) {
+      const int page = __shfl_sync(kWholeWarp, own_page, lane),
+                place = __shfl_sync(kWholeWarp, own_place, lane);
       const u32 full = shared_address(&shared.tile_full[turn.slot()]);
       barrier_wait(shared_address(&shared.tile_free[turn.slot()]), turn.parity() ^ 1);
       if (elect_one()) {
@@ -59,10 +61,13 @@ DEVICE void copy_tiles(const Params& p, Shared& shared, int request, int tile, i
 }
 
 // For any other page. A lane looks up one key of each half of a tile, and eight lanes copy one key.
-DEVICE void gather_tiles(const Params& p, Shared& shared, int request, int tile, int end, Turn<kStages> turn) {
+DEVICE void gather_tiles(const Params& p, Shared& shared, int request, int tile, int end,
+                         Turn<kStages> turn) {
   for (; tile < end; tile += kProducerWarps, turn.number += kProducerWarps) {
     const u32 position = tile * kTile + own_lane(), page_size = p.page_size;
-    const auto page_of = [&](u32 key) { return key < p.capacity ? page_at(p, request, key / page_size) : -1; };
+    const auto page_of = [&](u32 key) {
+      return key < p.capacity ? page_at(p, request, key / page_size) : -1;
+    };
     const int pages[2] = {page_of(position), page_of(position + 32)};
     const u32 keys = shared_address(shared.keys[turn.slot()]);
     barrier_wait(shared_address(&shared.tile_free[turn.slot()]), turn.parity() ^ 1);

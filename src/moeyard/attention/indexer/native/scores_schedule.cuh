@@ -16,7 +16,8 @@ DEVICE int first_token_of(const Params& p, int request) {
 DEVICE Request request_at(const Params& p, int index) {
   const int first = first_token_of(p, index);
   const int end = clamp(first_token_of(p, index + 1), first, first + p.max_queries);
-  return {index, first, end, int(clamp<i64>(load_index(p.seq_lens, p.seq_lens_is_int64, index), 0, p.capacity))};
+  return {index, first, end,
+          int(clamp<i64>(load_index(p.seq_lens, p.seq_lens_is_int64, index), 0, p.capacity))};
 }
 
 // The last request that passes a test which later requests fail, or else the first.
@@ -36,7 +37,8 @@ DEVICE Request last_request_that(const Params& p, Test passes) {
 
 // None, for a token of another request or outside the launch's window.
 DEVICE int visible_keys(const Params& p, const Request& request, int token) {
-  if (token < max(request.first_token, p.first_token) || token >= min(request.end_token, p.end_token)) return 0;
+  if (token < max(request.first_token, p.first_token) || token >= min(request.end_token, p.end_token))
+    return 0;
   const int seen = clamp(request.context - (p.causal ? request.end_token - 1 - token : 0), 0, p.columns);
   return p.lengths ? clamp<i64>(load_index(p.lengths, p.lengths_is_int64, token), 0, seen) : seen;
 }

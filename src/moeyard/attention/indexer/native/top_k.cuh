@@ -132,7 +132,8 @@ DEVICE u32 in_position_order(u32 mask) {
   for (int step = 1; step < 8; step *= 2) {
     const u32 low = step == 1 ? 0x0f0f0f0f : step == 2 ? 0x00ff00ff : 0x0000ffff;
     const u32 other = __shfl_xor_sync(kWholeWarp, mask, step);
-    mask = own_lane() & step ? (mask & ~low) | (other >> 4 * step & low) : (mask & low) | (other & low) << 4 * step;
+    mask = own_lane() & step ? (mask & ~low) | (other >> 4 * step & low)
+                             : (mask & low) | (other & low) << 4 * step;
   }
   return __shfl_sync(kWholeWarp, mask, own_lane() % 4 * 8 + own_lane() / 4);
 }
@@ -151,7 +152,8 @@ DEVICE void write_winners(Shared& shared, int chunks, int first_position, int ne
     const int ties_left = needed - ties_taken;
 
     const Marks& marks = shared.marks()[chunk];
-    u32 winners = in_position_order(marks.above[own_lane()]), tied = in_position_order(marks.tied[own_lane()]);
+    u32 winners = in_position_order(marks.above[own_lane()]),
+        tied = in_position_order(marks.tied[own_lane()]);
     const u32 own = __popc(winners) | __popc(tied) << 16, before = running_sum(own) - own;
     const int lower_ties = min(int(before >> 16), ties_left);
     if (__popc(tied) <= ties_left - lower_ties) {
@@ -181,7 +183,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) top_k(const __grid_con
   wait_for_previous_kernel();
 
   const i64 row = blockIdx.x / p.blocks;
-  const int length = p.lengths ? clamp<i64>(load_index(p.lengths, p.lengths_is_int64, row), 0, p.columns) : p.columns;
+  const int length =
+      p.lengths ? clamp<i64>(load_index(p.lengths, p.lengths_is_int64, row), 0, p.columns) : p.columns;
   // A short row is quicker in one block, which needs no cluster barrier.
   const Team team = {int(blockIdx.x % p.blocks), length <= p.most_alone ? 1 : p.blocks};
   if (team.rank >= team.size) return;

@@ -106,7 +106,8 @@ class Slice {
         left = bins ? tied : 0;
         if (bins && (chunk >= kWarps || are_many(tied))) {
 #pragma unroll
-          for (const u32 rank : ranks) atomicAdd(bins + (min(rank - range.low, range.span + 1) >> digit_shift), 1);
+          for (const u32 rank : ranks)
+            atomicAdd(bins + (min(rank - range.low, range.span + 1) >> digit_shift), 1);
           left = 0;
         }
       }
@@ -146,7 +147,8 @@ class Slice {
     const int first = chunk * kChunk, last_vector = (length - 1) & ~3;
 #pragma unroll
     for (int bit = 0; bit < 32; bit += 4) {
-      const float4 four = *reinterpret_cast<const float4*>(scores + min(first + place_in_chunk(bit), last_vector));
+      const float4 four =
+          *reinterpret_cast<const float4*>(scores + min(first + place_in_chunk(bit), last_vector));
       ranks[bit] = rank_of(four.x), ranks[bit + 1] = rank_of(four.y);
       ranks[bit + 2] = rank_of(four.z), ranks[bit + 3] = rank_of(four.w);
     }
