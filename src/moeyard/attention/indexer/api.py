@@ -28,7 +28,7 @@ from moeyard.runtime.plan import Plan
 
 _SAMPLES = "moeyard.attention.indexer.samples"
 _MOST_ROWS = 1 << 24
-_WINDOW_BYTES = 176 << 20  # of scores at a time. Triton's top-k takes up to a third as much again.
+_WINDOW_BYTES = 160 << 20  # of scores at a time. Triton's top-k takes up to half as much again.
 _WINDOW_STEP = 8  # tokens, so that a window cuts no group of a lone request
 
 _TopK = Callable[[torch.Tensor, torch.Tensor | None, torch.Tensor], None]  # scores, lengths, out
