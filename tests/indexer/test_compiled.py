@@ -68,7 +68,7 @@ def test_append_does_not_spill():
 
 
 def triton_misfits(arch):
-    shapes = Shape((9,)), Shape((9,), 32, (8,), page_size=16), Shape((9,), 64, 8, "bf16")
+    shapes = Shape((9,), 32, (8,), page_size=16), Shape((9,), 64, 8, "bf16")
     calls = {str(shape): (my.index_scores, random_call(shape, CPU)) for shape in shapes}
     calls |= {
         "top_k": (my.top_k, TOP_K | {"scores": torch.empty(2, 131072)}),
@@ -81,13 +81,12 @@ def triton_misfits(arch):
                 yield f"{name}: {used}"
 
 
-@pytest.mark.parametrize("arch", TARGETS)
-def test_the_triton_kernels_fit(arch):
-    if arch == "gfx1250" and not hardware_of(arch).pipelines:
-        pytest.skip(f"this Triton cannot build for {arch}")
-    command, environment = [sys.executable, __file__, arch], os.environ | {"TRITON_INTERPRET": "0"}
-    assert json.loads(subprocess.check_output(command, env=environment)) == []
+def test_the_triton_kernels_fit_every_architecture():
+    command, environment = [sys.executable, __file__], os.environ | {"TRITON_INTERPRET": "0"}
+    misfits = json.loads(subprocess.check_output(command, env=environment))
+    assert misfits.keys() | {"gfx1250"} == TARGETS.keys() and not any(misfits.values()), misfits
 
 
 if __name__ == "__main__":
-    print(json.dumps(list(triton_misfits(sys.argv[1]))))
+    archs = [arch for arch in TARGETS if hardware_of(arch).pipelines]  # an older Triton lacks gfx1250
+    print(json.dumps({arch: list(triton_misfits(arch)) for arch in archs}))

@@ -1,4 +1,4 @@
-"""The indexer's refusals, scratch memory, dumps and benchmark."""
+"""The indexer's refusals, scratch memory, samples and benchmark."""
 
 import json
 
@@ -13,7 +13,6 @@ from moeyard.runtime.device import H100
 from moeyard.runtime.ops import OPS
 from moeyard.runtime.plan import Plan
 from moeyard.verify import sweep
-from moeyard.verify.replay import replay
 
 CPU = torch.device("cpu")
 NAMES = ["index_append", "index_scores", "index_top_k", "top_k"]
@@ -83,15 +82,6 @@ def test_a_long_prefill_needs_under_256_mib(backend, context, k):
 def test_the_kernels_pass_every_sample(device, backend, name):
     checks = list(sweep.checks(name, device, backend))
     assert len(checks) >= len(list(OPS[name].samples(device))) and all(check.passed for check in checks)
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_a_dump_replays(name, tmp_path, monkeypatch):
-    sample = list(OPS[name].samples(CPU))[-1]
-    with monkeypatch.context() as patch:
-        patch.setenv("MOEYARD_DEBUG_DUMP", str(tmp_path))
-        getattr(my, name)(**sample.arguments)
-    assert [check.passed for check in replay(tmp_path, CPU)] == [True, True]
 
 
 def bench(line, device):

@@ -101,7 +101,8 @@ def _measure_scores(
         return next(score_errors(call, indexer_peers.as_tensor(scores), {0, tokens // 2, tokens - 1})).size
 
     def own_side(name: str) -> Side:
-        calls = [partial(index_scores, **call | {"cache": cache}, backend=name) for cache in caches]
+        scores_of = partial(index_scores, **call, backend=name)
+        calls = [partial(scores_of, cache=cache) for cache in caches]
         return Side(name, calls, error_of, score_limit(call["q"]))
 
     peers = [own_side(rival)] if rival else []
