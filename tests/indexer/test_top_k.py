@@ -35,9 +35,15 @@ def test_rows_of_every_length(device, backend, kind):
 
 
 @pytest.mark.parametrize("kind", SCORE_KINDS)
-@pytest.mark.parametrize("sms", [4, 16])  # of the shim: clusters of 2 and of 8
+@pytest.mark.parametrize("sms", [4, 16])  # of the shim: clusters of 4 and of 8
 def test_long_rows_are_shared_by_blocks(device, backend, kind, sms):
-    check(random_scores(kind, 2, 36000 * 16 // sms // 2, device), 4096, backend, [1 << 20, 8195])
+    check(random_scores(kind, 2, 72000 if sms == 4 else 18000, device), 4096, backend, [1 << 20, 8195])
+
+
+@pytest.mark.parametrize("kind", ["random", "crowded"])
+@pytest.mark.parametrize("backend", ["shim"], indirect=True)
+def test_the_longest_row(device, backend, kind):
+    check(random_scores(kind, 1, 1 << 20, device), 4096, backend)
 
 
 @pytest.mark.parametrize("value", [-math.inf, math.inf, math.nan, 0.0])
@@ -47,7 +53,7 @@ def test_a_row_of_one_special_value(device, backend, value):
 
 @pytest.mark.parametrize("step", [1, -1])
 def test_winners_that_all_lie_at_one_end(device, backend, step):
-    check(torch.arange(34000.0, device=device)[None] * step, 4096, backend)
+    check(torch.arange(34000.0, device=device)[None] * step, 4095, backend)
 
 
 @settings(max_examples=12)

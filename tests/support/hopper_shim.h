@@ -1,7 +1,7 @@
 // Enough of Hopper to run the indexer's kernels on a CPU. It stands in for the headers that hold assembly.
 //
 // Each thread is a coroutine, and warps run in a random order. Copies land late, and a wgmma reads its
-// operands only when it is waited for, so a missing barrier gives wrong values. A deadlock ends the launch
+// operands only when it is waited for, so a missing barrier shows as wrong values. A deadlock ends the launch
 // with an error.
 #include <setjmp.h>
 #include <ucontext.h>
