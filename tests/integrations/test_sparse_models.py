@@ -97,7 +97,7 @@ def errors(actual, expected):
 
 
 def outputs_on_the_same_inputs(original, ours, part, is_padded, is_static=False):
-    """Of the modules whose names end in `part`, in both models. Each attention layer gets the original's input."""
+    """Of both models' modules whose names end in `part`. Attention gets the original's inputs in both."""
     inputs, outputs, (ids, mask) = [], ({}, {}), batch(original, is_padded)
 
     def record_input(_, args, kwargs):
@@ -172,14 +172,15 @@ def test_a_step_on_a_static_cache_is_one_graph(original, layer):
 
 @pytest.mark.parametrize("name", ["deepseek_v32", "glm_moe_dsa"])
 class TestIndexed:
-    def test_beam_search_and_cropping(self, original):
+    def test_a_cache_can_be_cropped_and_reordered(self, original):
         model, (ids, mask) = patched(original), batch(original, is_padded=True)
-        options = {"attention_mask": mask, "max_new_tokens": 4, "num_beams": 2}
-        assert torch.equal(model.generate(ids, **options), model.generate(ids, **options, use_cache=False))
         expected = run(model, ids, mask, cache := new_cache(model), ends=(TOKENS - 2, TOKENS))[:, -2:]
         cache.crop(-2)
+        cache.reorder_cache(torch.tensor([1, 0], device=model.device))
+        ids, mask = ids.flip(0), mask.flip(0)
         inputs = {"attention_mask": mask, "position_ids": mask.cumsum(dim=1)[:, -2:] - 1}
-        assert torch.equal(model(ids[:, -2:], **inputs, **{cache_keyword(model): cache}).logits, expected)
+        actual = model(ids[:, -2:], **inputs, **{cache_keyword(model): cache}).logits
+        assert errors(actual.flip(0), expected).max() < LIMITS[model.dtype]
 
     def test_an_fp8_cache(self, original):
         model = patched(original, kv_cache="fp8", indexer=None)

@@ -1,4 +1,4 @@
-"""What the host knows of a sparse call, the configurations that can run it, and an estimate of their times."""
+"""What the host knows of a sparse call, the configurations that can run it, and estimates of their times."""
 
 import dataclasses
 import functools

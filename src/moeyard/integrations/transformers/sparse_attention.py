@@ -26,7 +26,7 @@ from moeyard.runtime.arithmetic import next_power_of_two
 
 
 class _SparseAttention(PagedAttention):
-    """Takes the place of an attention module's `forward`, and leaves its weights and submodules as they are."""
+    """Takes the place of an attention module's `forward`, and leaves its weights where they are."""
 
     def __init__(self, module: Any, kv_cache: str | None, selector: Any) -> None:
         """`selector` is the submodule that chooses the keys, if there is one."""

@@ -99,12 +99,11 @@ class MoeyardSparseImpl(SparseMLACommonImpl):
     def record_logical_topk_ready(self) -> None:
         """No other stream turns the positions into slots."""
 
-    def choose_keys(
-        self, q: torch.Tensor, *operands: torch.Tensor, starts: torch.Tensor, most_queries: int
-    ) -> None:
+    def choose_keys(self, q: torch.Tensor, *operands: Any, starts: torch.Tensor, most_queries: int) -> None:
         """`operands` follow `q` in `index_top_k`. A graph's padding rows have no request, and get no keys."""
+        weights, cache, table, seq_lens = operands
         index_top_k(
-            *(q, *operands, self._model_config.hf_text_config.index_topk),
+            *(q, weights, cache, table, seq_lens, self._model_config.hf_text_config.index_topk),
             qo_indptr=starts,
             max_queries=next_power_of_two(most_queries),
             max_context=self._model_config.max_model_len,

@@ -18,7 +18,7 @@ from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.plan import Plan
 
 _JOIN_WAYS = 8
-# Triton specializes on all that is in a tuple. These stay outside, so that one kernel serves all their values.
+# Triton specializes on all that is in a tuple. These stay outside, so one kernel serves all their values.
 _LIST_TENSORS = ("indices", "lengths", "table")
 _LIST_SIZES = ("index_stride", "width", "index_end", "table_stride", "pages")
 
