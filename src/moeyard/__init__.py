@@ -4,7 +4,9 @@ from moeyard.attention.cache.api import mla_append
 from moeyard.attention.cache.layouts import pack_rope_split2, unpack_rope_split2
 from moeyard.attention.decode.api import mla_decode
 from moeyard.attention.decode.mla_plan import MLAPlan
+from moeyard.attention.indexer.api import index_append, index_scores, index_top_k, top_k
 from moeyard.attention.merge.api import merge_states
+from moeyard.attention.sparse.api import sparse_mla
 from moeyard.ep.api import ExpertParallel
 from moeyard.ep.batch import Dispatched, Handle
 from moeyard.ep.config import EPConfig
@@ -39,6 +41,9 @@ __all__ = [
     "RoutingError",
     "gemm",
     "grouped_gemm",
+    "index_append",
+    "index_scores",
+    "index_top_k",
     "merge_states",
     "mla_append",
     "mla_decode",
@@ -47,7 +52,9 @@ __all__ = [
     "precompile",
     "quantize",
     "route",
+    "sparse_mla",
     "swiglu",
+    "top_k",
     "unpack_rope_split2",
     "workspace_bytes",
 ]
