@@ -67,6 +67,26 @@ def route(
     check_limit("logits", tokens, "tokens", MAX_ROWS)
     if not 1 <= experts <= MAX_EXPERTS:
         raise ValueError(f"logits has {experts} experts; expected 1 to {MAX_EXPERTS}")
+    rule = checked_rule(experts, top_k, scoring, bias, groups, top_groups, normalize, scale)
+    if ids is not None:
+        check_tensor("ids", ids, shape=(tokens, top_k), dtypes=INDEX_DTYPES)
+        if bias is not None or rule.groups > 1:
+            unused = "top_groups" if bias is None else "bias"
+            raise ValueError(f"{unused} came with ids, which leave no choice for it to steer; expected one")
+    return stages.pick_experts(plan, logits, top_k, bias, ids, rule, stages.choose(plan, backend))
+
+
+def checked_rule(
+    experts: int,
+    top_k: int,
+    scoring: str,
+    bias: torch.Tensor | None,
+    groups: int,
+    top_groups: int | None,
+    normalize: bool,
+    scale: float,
+) -> RoutingRule:
+    """Checks the options of `route`."""
     check_choice("scoring", scoring, SCORINGS)
     if bias is not None:
         check_tensor("bias", bias, shape=(experts,), dtypes=FLOAT_DTYPES)
@@ -80,13 +100,7 @@ def route(
     elif scoring != "softmax" and experts == groups:
         raise ValueError(f"groups is {groups}; {scoring} scoring needs at least two experts in each")
     check_int("top_k", top_k, least=1, most=min(MAX_TOP_K, experts // groups * top_groups))
-    if ids is not None:
-        check_tensor("ids", ids, shape=(tokens, top_k), dtypes=INDEX_DTYPES)
-        if bias is not None or groups > 1:
-            unused = "top_groups" if bias is None else "bias"
-            raise ValueError(f"{unused} came with ids, which leave no choice for it to steer; expected one")
-    rule = RoutingRule(scoring, groups, top_groups, bool(normalize), check_number("scale", scale))
-    return stages.pick_experts(plan, logits, top_k, bias, ids, rule, stages.choose(plan, backend))
+    return RoutingRule(scoring, groups, top_groups, bool(normalize), check_number("scale", scale))
 
 
 @overload

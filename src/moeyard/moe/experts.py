@@ -1,5 +1,6 @@
 """The layer's plan: sort by expert, two grouped GEMMs around the activation, and a weighted sum."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -12,13 +13,14 @@ from moeyard.matmul.space import Gate
 from moeyard.matmul.weight import PackedWeight
 from moeyard.moe import stages
 from moeyard.moe.arguments import check_call, check_expert_map, check_tokens
+from moeyard.moe.spec import SortedRows
 from moeyard.quant.api import quantize
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.checks import HALF_DTYPES, has_aligned_rows
 from moeyard.runtime.ops import imported_on_use, op
 from moeyard.runtime.plan import Plan
 
-# For each expert. With more, the tensor cores bound the GEMM, and gathering slows them more than a copy costs.
+# For each expert. With more, the tensor cores bound the GEMM, and gathering costs more than a copy.
 _MOST_GATHERED_ROWS = 96
 
 
@@ -120,16 +122,37 @@ class LayerSteps:
         out: torch.Tensor | None = None,
         **sorting: Any,
     ) -> torch.Tensor:
-        plan, experts = self._plan, self._experts
-        (gate_up, down, *_), format, bias = experts.weights, experts.activation_format, experts.gate_up_bias
-        backend = stages.choose(plan, experts.backend, down.shape[1])
-        a_format = x.format if isinstance(x, QuantizedTensor) else format or HALF_FORMATS[x.dtype]
-        may_gather = backend == "native" and self._fuses_gate and expected_rows <= _MOST_GATHERED_ROWS
-        gathers = may_gather and can_gather(plan, a_format, gate_up, experts.backend)
-        here = range(first_expert, first_expert + down.shape[0])
-        placed = stages.sort_by_expert(
-            plan, x, ids, here, backend, count=count, format=format, move=not gathers, **sorting
+        placed = self.sort(x, ids, expected_rows, first_expert=first_expert, count=count, **sorting)
+        y = self.multiply(placed, expected_rows)
+        return stages.weighted_sum(
+            self._plan, y, placed.positions, weights, self.backend, addend=addend, count=count, out=out
         )
+
+    @functools.cached_property
+    def backend(self) -> str:
+        """Of the sort and the sum."""
+        return stages.choose(self._plan, self._experts.backend, self._experts.weights[1].shape[-2])
+
+    def gathers(self, x: Activations, expected_rows: int) -> bool:
+        """Whether the first GEMM fetches each row's token itself, so that a sort only lists them."""
+        experts, format = self._experts, self._experts.activation_format
+        a_format = x.format if isinstance(x, QuantizedTensor) else format or HALF_FORMATS[x.dtype]
+        may_gather = self.backend == "native" and self._fuses_gate and expected_rows <= _MOST_GATHERED_ROWS
+        return may_gather and can_gather(self._plan, a_format, experts.weights[0], experts.backend)
+
+    def sort(
+        self, x: Activations, ids: torch.Tensor, expected_rows: int, *, first_expert: int = 0, **sorting: Any
+    ) -> SortedRows:
+        here = range(first_expert, first_expert + self._experts.weights[1].shape[0])
+        format, move = self._experts.activation_format, not self.gathers(x, expected_rows)
+        return stages.sort_by_expert(
+            self._plan, x, ids, here, self.backend, format=format, move=move, **sorting
+        )
+
+    def multiply(self, placed: SortedRows, expected_rows: int) -> torch.Tensor:
+        """Each sorted row through its expert."""
+        plan, experts = self._plan, self._experts
+        (gate_up, down, *_), bias = experts.weights, experts.gate_up_bias
         options: dict[str, Any] = self.options | {"offsets": placed.offsets, "expected_rows": expected_rows}
         if placed.sources is None:
             inner = self.gated(placed.rows, gate_up, bias, options)
@@ -138,10 +161,7 @@ class LayerSteps:
             inner = self._quantized(
                 gathered_gated_product(plan, *gathered, gate_up, experts.gate, bias=bias, **options)
             )
-        y = plan.add(grouped_gemm, inner, down, bias=experts.down_bias, **options)
-        return stages.weighted_sum(
-            plan, y, placed.positions, weights, backend, addend=addend, count=count, out=out
-        )
+        return plan.add(grouped_gemm, inner, down, bias=experts.down_bias, **options)
 
     def gated(
         self, rows: Activations, weight: PackedWeight, bias: torch.Tensor | None, options: dict[str, Any]

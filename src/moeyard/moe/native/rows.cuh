@@ -25,6 +25,19 @@ DEVICE void load_floats(float (&loaded)[kCount], const void* values, int type, P
   }
 }
 
+template <class Combine>
+DEVICE float across_warp(float value, Combine combine) {
+#pragma unroll
+  for (int distance = 16; distance; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
+  }
+  return value;
+}
+
+DEVICE float warp_sum(float value) {
+  return across_warp(value, [](float a, float b) { return a + b; });
+}
+
 // How many of `capacity` rows are in use. Null `counts` means all.
 DEVICE int rows_in_use(const void* counts, bool is_int64, int index, int capacity) {
   return counts ? clamp<i64>(load_index(counts, is_int64, index), 0, capacity) : capacity;

@@ -40,7 +40,8 @@ class CompileError(RuntimeError):
 @functools.cache
 def _read_with_includes(path: Path) -> dict[str, str]:
     text = path.read_text(encoding="utf-8")
-    files = {path.name: text}
+    # Compilers get the files side by side, so an include from another folder loses its path.
+    files = {path.name: _INCLUDE.sub(lambda found: found[0].replace(found[1], Path(found[1]).name), text)}
     for name in _INCLUDE.findall(text):
         beside = path.parent / name
         files |= _read_with_includes(beside if beside.exists() else INCLUDE_DIR / name)
