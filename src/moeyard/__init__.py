@@ -11,6 +11,14 @@ from moeyard.ep.config import EPConfig
 from moeyard.ep.errors import PeerTimeout, RoutingError
 from moeyard.ep.placement import Placement
 from moeyard.formats.tensor import QuantizedTensor
+from moeyard.layers.attention import MLABlock
+from moeyard.layers.by_head import gemm_by_head
+from moeyard.layers.decoder import DecoderLayer
+from moeyard.layers.mlp import MLPBlock
+from moeyard.layers.moe import MoEBlock
+from moeyard.layers.norm import rms_norm
+from moeyard.layers.prepare import mla_prepare
+from moeyard.layers.rope import rope_table
 from moeyard.matmul.api import gemm, grouped_gemm
 from moeyard.matmul.weight import PackedWeight, pack_weight
 from moeyard.moe.api import route, swiglu
@@ -26,26 +34,34 @@ __version__ = "0.1.0"
 __all__ = [
     "BackendError",
     "CompileError",
+    "DecoderLayer",
     "Dispatched",
     "EPConfig",
     "ExpertParallel",
     "Handle",
+    "MLABlock",
     "MLAPlan",
+    "MLPBlock",
     "MoE",
+    "MoEBlock",
     "PackedWeight",
     "PeerTimeout",
     "Placement",
     "QuantizedTensor",
     "RoutingError",
     "gemm",
+    "gemm_by_head",
     "grouped_gemm",
     "merge_states",
     "mla_append",
     "mla_decode",
+    "mla_prepare",
     "pack_rope_split2",
     "pack_weight",
     "precompile",
     "quantize",
+    "rms_norm",
+    "rope_table",
     "route",
     "swiglu",
     "unpack_rope_split2",

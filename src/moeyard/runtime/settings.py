@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 BACKENDS = ("native", "triton", "torch")
-OPS = ("quantize", "gemm", "mla", "ep", "moe")
+OPS = ("quantize", "gemm", "mla", "ep", "moe", "layers")
 _PER_CALL = tuple(map(os.environ.encodekey, ("MOEYARD_BACKEND", "MOEYARD_DISABLE", "MOEYARD_DEBUG_DUMP")))
 _raw_value = os.environ._data.get  # type: ignore[attr-defined]
 

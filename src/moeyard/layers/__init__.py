@@ -1,0 +1,1 @@
+"""The pieces of a decoder layer, and a layer made of them."""

@@ -1,0 +1,202 @@
+"""The MoE block: a norm, the router, the experts, and their sum with the next norm."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from moeyard.layers.block import Block, check_call, empty_results, finish
+from moeyard.layers.norm import check_weight, normalize
+from moeyard.layers.spec import Normed, WeightedSum, checked_eps
+from moeyard.matmul.api import MAX_ROWS, Activations, gemm
+from moeyard.matmul.weight import PackedWeight, pack_weight
+from moeyard.moe import stages
+from moeyard.moe.api import checked_rule
+from moeyard.moe.experts import Experts, LayerSteps
+from moeyard.moe.holder import WeightHolder
+from moeyard.moe.layer import MoE
+from moeyard.moe.spec import MAX_TOP_K, RoutingRule, SortedRows
+from moeyard.runtime.arithmetic import ceil_div
+from moeyard.runtime.checks import check_int, check_limit, check_tensor
+from moeyard.runtime.ops import imported_on_use, op
+from moeyard.runtime.plan import Plan
+
+
+class Routed(NamedTuple):
+    """A block's weights and options, which `MoEBlock` describes."""
+
+    norm: torch.Tensor
+    router: torch.Tensor  # for the norm's kernel
+    packed_router: PackedWeight  # the same, for a GEMM
+    bias: torch.Tensor | None
+    experts: Experts
+    top_k: int
+    rule: tuple[Any, ...]  # the fields of a RoutingRule
+    eps: float
+    backend: str | None  # in place of that of `experts`
+
+
+@op(
+    "layers",
+    empty_results=empty_results,
+    device_of="block",
+    samples=imported_on_use("moeyard.layers.samples:moe_block_samples"),
+    compare=imported_on_use("moeyard.layers.samples:compare_blocks"),
+)
+def moe_block(
+    plan: Plan,
+    block: Routed,
+    x: torch.Tensor,
+    residual: torch.Tensor,
+    *,
+    next_norm: torch.Tensor | None = None,
+    out_format: str | None = None,
+) -> tuple[Any, torch.Tensor]:
+    """A call of a block. `MoEBlock.forward` describes the arguments."""
+    check_call(block.norm, x, residual, next_norm, out_format)
+    experts, backend = block.experts._replace(backend=block.backend), block.backend
+    all_experts, shared_weights = experts.weights[1].shape[0], experts.weights[2:]
+    slots = block.top_k + all_experts - len(block.router)
+    check_limit("x", len(x), "tokens", MAX_ROWS // slots)
+    expected_rows = ceil_div(len(x) * slots, all_experts)
+    steps = LayerSteps(plan, experts, x.dtype)
+
+    normed, logits = _norm_and_logits(plan, block, x, residual)
+    # The routed GEMMs learn their experts too late to prefetch. So each GEMM of a separate shared expert
+    # comes right after a small kernel, and fetches its weights while that one leaves the memory idle.
+    inner = steps.gated(normed.rows, shared_weights[0], None, steps.options) if shared_weights else None
+    placed, weights = _route_and_sort(plan, block, steps, normed.rows, logits, expected_rows)
+    addend = None if inner is None else plan.add(gemm, inner, shared_weights[1], **steps.options)
+    terms = WeightedSum(steps.multiply(placed, expected_rows), placed.positions, weights, addend)
+    return finish(plan, terms, normed.summed, next_norm, block.eps, out_format, backend)
+
+
+def _norm_and_logits(
+    plan: Plan, block: Routed, x: torch.Tensor, residual: torch.Tensor
+) -> tuple[Normed, torch.Tensor]:
+    """The router reads the rows before they are quantized."""
+    format, invariant = block.experts.activation_format, block.experts.batch_invariant
+    router = None if invariant else block.router  # the two ways add in different orders
+    normed = normalize(
+        plan, x, block.norm, block.eps, residual, format, block.backend, keeps_plain=True, router=router
+    )
+    if normed.logits is not None:
+        return normed, normed.logits
+    assert normed.plain is not None
+    options: dict[str, Any] = {"backend": block.backend, "batch_invariant": invariant}
+    return normed, plan.add(gemm, normed.plain, block.packed_router, out_dtype=torch.float32, **options)
+
+
+def _route_and_sort(
+    plan: Plan, block: Routed, steps: LayerSteps, rows: Activations, logits: torch.Tensor, expected_rows: int
+) -> tuple[SortedRows, torch.Tensor]:
+    """The sorted rows, and each token's weights. Its last slots are the stacked shared experts'."""
+    (tokens, routed), all_experts = logits.shape, block.experts.weights[1].shape[0]
+    rule, shared = RoutingRule(*block.rule), all_experts - routed
+    bias = None if block.bias is None else plan.contiguous(block.bias)
+    shape, is_native = (tokens, block.top_k + shared), steps.backend == "native" and tokens > 0
+    if is_native:
+        from moeyard.moe.native import route_and_sort
+
+    if is_native and route_and_sort.should_sort(tokens, routed) and steps.gathers(rows, expected_rows):
+        indices = (plan.empty(each, torch.int32) for each in ([all_experts + 1], shape, [tokens * shape[1]]))
+        placed, weights = SortedRows(rows, *indices), plan.empty(shape, torch.float32)
+        route_and_sort.launch(plan, logits, bias, rule, shared, weights, placed)
+        return placed, weights
+
+    if not shared:
+        ids, weights = stages.pick_experts(plan, logits, block.top_k, bias, None, rule, steps.backend)
+        return steps.sort(rows, ids, expected_rows), weights
+    ids, weights = plan.empty(shape, torch.int32), plan.empty(shape, torch.float32)
+    if is_native:
+        route_and_sort.launch(plan, logits, bias, rule, shared, weights, ids)
+    else:
+        chosen = stages.pick_experts(plan, logits, block.top_k, bias, None, rule, steps.backend)
+        plan.compute(_add_shared_slots, *chosen, routed, ids, weights)
+    return steps.sort(rows, ids, expected_rows), weights
+
+
+def _add_shared_slots(
+    chosen: torch.Tensor, chosen_weights: torch.Tensor, routed: int, ids: torch.Tensor, weights: torch.Tensor
+) -> None:
+    top_k = chosen.shape[1]
+    ids[:, :top_k], weights[:, :top_k] = chosen, chosen_weights
+    ids[:, top_k:] = torch.arange(routed, routed + ids.shape[1] - top_k, device=ids.device)
+    weights[:, top_k:].fill_(1)
+
+
+class MoEBlock(Block):
+    """A norm, a router [E, H] in the norm's dtype, and an `MoE` without `ep`, whose options serve all three.
+
+    `top_k` and the options after it are those of `route`. `experts` may end with `stacked_shared` more than
+    the router's, which every token passes through with weight 1, in the same launches as the rest.
+    """
+
+    op = staticmethod(moe_block)
+    norm: torch.Tensor
+    plain_router: torch.Tensor
+    bias: torch.Tensor | None
+
+    def __init__(
+        self,
+        norm: torch.Tensor,
+        router: torch.Tensor,
+        experts: MoE,
+        *,
+        eps: float = 1e-6,
+        stacked_shared: int = 0,
+        top_k: int,
+        scoring: str = "softmax",
+        bias: torch.Tensor | None = None,
+        groups: int = 1,
+        top_groups: int | None = None,
+        normalize: bool = True,
+        scale: float = 1.0,
+    ) -> None:
+        super().__init__()
+        if not isinstance(experts, MoE):
+            raise TypeError(f"experts is a {type(experts).__name__}; expected an MoE")
+        if experts.ep is not None:
+            raise ValueError(
+                "experts has an ep, which a block does not take; call rms_norm, route and the MoE"
+            )
+        device = experts.down.packed.device
+        check_tensor("norm", check_weight("norm", norm), shape=(experts.hidden,), device=device)
+        check_int("stacked_shared", stacked_shared, least=0, most=experts.experts - 1)
+        routed = experts.experts - stacked_shared
+        check_tensor("router", router, shape=(routed, experts.hidden), dtypes=[norm.dtype], device=device)
+        rule = checked_rule(routed, top_k, scoring, bias, groups, top_groups, normalize, scale)
+        check_int("top_k + stacked_shared", top_k + stacked_shared, least=1, most=MAX_TOP_K)
+        self.hold(norm=norm, bias=None if bias is None else check_tensor("bias", bias, device=device))
+        self.router, self.experts = WeightHolder(pack_weight(router)), experts
+        self.hold(plain_router=router.clone(), persistent=False)
+        self.register_load_state_dict_post_hook(_refresh_plain_router)
+        self.top_k, self.rule, self.eps = top_k, tuple(vars(rule).values()), checked_eps(eps)
+
+    @property
+    def backend(self) -> str | None:
+        return self.experts.backend
+
+    def forward(
+        self,
+        x: torch.Tensor,
+        residual: torch.Tensor,
+        *,
+        next_norm: torch.Tensor | None = None,
+        out_format: str | None = None,
+    ) -> tuple[Any, torch.Tensor]:
+        """Adds `x` to `residual`, both [tokens, H], and returns (the experts' result, that sum).
+
+        With `next_norm` it returns what `rms_norm` would make of those two, with `out_format`.
+        """
+        return moe_block(self.description(), x, residual, next_norm=next_norm, out_format=out_format)
+
+    def description(self) -> Routed:
+        weights = self.norm, self.plain_router, self.router.packed, self.bias
+        experts = self.experts.description()
+        return Routed(*weights, experts, self.top_k, self.rule, self.eps, experts.backend)
+
+
+def _refresh_plain_router(block: MoEBlock, _: object) -> None:
+    """In place, so that a captured graph reads it."""
+    with torch.inference_mode():
+        block.plain_router.copy_(block.router.packed.unpack())

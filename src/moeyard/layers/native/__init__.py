@@ -1,0 +1,1 @@
+"""The C++ kernels that lie between a layer's products."""

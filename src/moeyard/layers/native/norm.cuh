@@ -1,0 +1,195 @@
+// RMSNorm, with the steps on both sides of it. A block holds one token's row in its registers:
+//
+//     [weighted sum of experts' rows] -> [+ residual] -> norm -> [quantize] -> [router's product]
+//
+// Each step rounds as a kernel of its own would. For the router, each block along y repeats the norm and
+// takes ROUTED experts, so that no block waits for another. Only the first of them stores the rows.
+//
+// Macros: TYPE, ROW_VECTORS, THREADS, VECTORS (for each thread), TERMS (rows in a token's weighted sum, or
+// 0), QUANTIZE (a Quantizing), ROUTED (or 0).
+#include "rms.cuh"
+
+// Strides count vectors. What has none is dense.
+struct NormParams {
+  const Vector* x;  // with TERMS, the sum's addend, which may be null
+  const Vector* terms;
+  const int* positions;
+  const float* term_weights;
+  const Vector* residual;  // may be null, except with TERMS
+  const Vector* weight;
+  const Vector* router;
+  Vector* summed;
+  Vector* out;  // may be null
+  void* codes;
+  void* scales;
+  float* logits;
+  i64 x_stride;
+  i64 residual_stride;
+  int experts;
+  float eps;
+};
+
+using Row = Vector[VECTORS];
+constexpr int kWarps = THREADS / 32;
+
+DEVICE int column_of(int held) { return held * THREADS + threadIdx.x; }
+DEVICE bool is_inside(int held) {
+  return (held + 1) * THREADS <= ROW_VECTORS || column_of(held) < ROW_VECTORS;
+}
+
+// Threads past the end get zeros.
+DEVICE void load_row(Row& row, const Vector* from, bool is_present = true) {
+#pragma unroll
+  for (int held = 0; held < VECTORS; ++held) {
+    row[held] = is_present && is_inside(held) ? from[column_of(held)] : Vector{};
+  }
+}
+
+DEVICE void store_row(const Row& row, Vector* to) {
+#pragma unroll
+  for (int held = 0; held < VECTORS; ++held) {
+    if (is_inside(held)) to[column_of(held)] = row[held];
+  }
+}
+
+// Experts past the last repeat it, and are never stored.
+DEVICE const Vector* router_row(const NormParams& p, int own) {
+  return p.router +
+         static_cast<i64>(min(static_cast<int>(blockIdx.y) * ROUTED + own, p.experts - 1)) * ROW_VECTORS;
+}
+
+// The kernel ahead may yet write these bytes, so they go to L2 only.
+DEVICE void prefetch_weights(const NormParams& p) {
+  const int thread = threadIdx.x;
+  if (blockIdx.x > 0 || thread > ROUTED) return;
+  bulk_prefetch_l2(thread == ROUTED ? p.weight : router_row(p, thread), ROW_VECTORS * sizeof(Vector));
+}
+
+// A token's rows among the experts' results, and their weights.
+struct Terms {
+  Row rows[TERMS ? TERMS : 1];
+  float weights[TERMS ? TERMS : 1];
+
+  DEVICE Terms(const NormParams& p, i64 token) {
+#pragma unroll
+    for (int slot = 0; slot < TERMS; ++slot) {
+      const i64 position = p.positions[token * TERMS + slot];
+      weights[slot] = p.term_weights[token * TERMS + slot];
+      load_row(rows[slot], p.terms + position * ROW_VECTORS);
+    }
+  }
+
+  DEVICE void add_to(Row& row) const {
+#pragma unroll
+    for (int held = 0; held < VECTORS; ++held) {
+      Floats sums = row[held].widened(TYPE);
+#pragma unroll
+      for (int element = 0; element < 8; ++element) {
+#pragma unroll
+        for (int slot = 0; slot < TERMS; ++slot) {
+          sums.values[element] =
+              fmaf(weights[slot], rows[slot][held].get(element, TYPE), sums.values[element]);
+        }
+      }
+      row[held] = Vector::rounded(sums.values, TYPE);
+    }
+  }
+};
+
+DEVICE void add_residual(Row& row, const Row& residual) {
+#pragma unroll
+  for (int held = 0; held < VECTORS; ++held) {
+    Floats sums = row[held].widened(TYPE);
+#pragma unroll
+    for (int element = 0; element < 8; ++element) sums.values[element] += residual[held].get(element, TYPE);
+    row[held] = Vector::rounded(sums.values, TYPE);
+  }
+}
+
+DEVICE float warp_dot(const Row& a, const Row& b) {
+  float sum = 0;
+#pragma unroll
+  for (int held = 0; held < VECTORS; ++held) sum = add_products(sum, a[held], b[held]);
+  return warp_sum(sum);
+}
+
+DEVICE void normalize(Row& row, const Row& weight, const NormParams& p) {
+  __shared__ float squares_by_warp[kWarps];
+  const int lane = threadIdx.x % 32;
+  const float squares = warp_dot(row, row);
+  if (lane == 0) squares_by_warp[threadIdx.x / 32] = squares;
+  __syncthreads();  // every warp adds up the sums of all
+  const float total = warp_sum(lane < kWarps ? squares_by_warp[lane] : 0.0f);
+  const float inverse = inverse_rms(total, 8 * ROW_VECTORS, p.eps);
+#pragma unroll
+  for (int held = 0; held < VECTORS; ++held) {
+    row[held] = is_inside(held) ? normed(row[held], inverse, weight[held]) : Vector{};
+  }
+}
+
+DEVICE void store_quantized(const Row& row, const NormParams& p, i64 token) {
+  __shared__ u32 largest_by_warp[kWarps];
+  if constexpr (QUANTIZE == kByRow) {
+    share_largest(row, TYPE, largest_by_warp);
+    __syncthreads();  // every warp takes the largest of all
+  }
+#pragma unroll
+  for (int held = 0; held < VECTORS; ++held) {
+    const Floats part = row[held].widened(TYPE);
+    const quant::RowScale scale = QUANTIZE == kByRow ? row_scale(largest_by_warp) : group_scale(part);
+    if (!is_inside(held)) continue;
+    const u64 codes = scale.encode(part.values);
+    if constexpr (QUANTIZE == kByRow) {
+      static_cast<u64*>(p.codes)[token * ROW_VECTORS + column_of(held)] = codes;
+      if (column_of(held) == 0) static_cast<float*>(p.scales)[token] = scale.value;
+    } else {
+      store_in_group(p.codes, p.scales, token, ROW_VECTORS, column_of(held), codes, scale.value);
+    }
+  }
+}
+
+template <int kExperts>
+DEVICE void store_logits(const Row& row, const Row (&router)[kExperts], const NormParams& p, i64 token) {
+  __shared__ float sums_by_warp[kWarps][kExperts];
+#pragma unroll
+  for (int own = 0; own < kExperts; ++own) {
+    const float sum = warp_dot(row, router[own]);
+    if (threadIdx.x % 32 == 0) sums_by_warp[threadIdx.x / 32][own] = sum;
+  }
+  __syncthreads();  // a thread for each expert adds up the warps' sums
+  const int expert = blockIdx.y * kExperts + threadIdx.x;
+  if (threadIdx.x >= kExperts || expert >= p.experts) return;
+  float logit = 0;
+#pragma unroll
+  for (int warp = 0; warp < kWarps; ++warp) logit += sums_by_warp[warp][threadIdx.x];
+  p.logits[token * p.experts + expert] = logit;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) rms_norm(const __grid_constant__ NormParams p) {
+  let_next_kernel_start();  // so that it fetches its weights meanwhile
+  prefetch_weights(p);
+  wait_for_previous_kernel();
+  const i64 token = blockIdx.x;
+  const bool stores_rows = blockIdx.y == 0;
+
+  // Load, with everything in flight at once
+  Row row, residual, weight, router[ROUTED ? ROUTED : 1];
+  load_row(row, p.x + token * p.x_stride, !TERMS || p.x);
+  load_row(residual, p.residual + token * p.residual_stride, p.residual);
+  load_row(weight, p.weight);
+#pragma unroll
+  for (int own = 0; own < ROUTED; ++own) load_row(router[own], router_row(p, own));
+  const Terms terms(p, token);
+
+  // Add. The branch also keeps the compiler from putting off each load until its use.
+  if (p.residual) {
+    if constexpr (TERMS > 0) terms.add_to(row);
+    add_residual(row, residual);
+    if (stores_rows) store_row(row, p.summed + token * ROW_VECTORS);
+  }
+
+  normalize(row, weight, p);
+  if (stores_rows && p.out) store_row(row, p.out + token * ROW_VECTORS);
+  if (stores_rows && QUANTIZE != kNotAtAll) store_quantized(row, p, token);
+  if constexpr (ROUTED > 0) store_logits(row, router, p, token);
+}

@@ -1,0 +1,1 @@
+"""The Triton kernels that lie between a layer's products."""

@@ -1,0 +1,51 @@
+import pytest
+import torch
+from layer_checks import amid_nan, same_bits
+
+import moeyard as my
+from moeyard.layers.native import head_product
+from moeyard.layers.synthetic import random_rows
+from moeyard.runtime.accuracy import ROUNDING_LIMIT, worst_row_error
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "n", "k", "dtype"),
+    [(1, 2, 128, 512, torch.bfloat16), (27, 3, 96, 192, torch.float16)],
+)
+def test_it_is_the_product_in_float64(device, backend, tokens, heads, n, k, dtype):
+    a, w = (random_rows(*shape, k, device=device, dtype=dtype) for shape in ((tokens, heads), (heads, n)))
+    expected = torch.stack([a[:, head].double() @ w[head].double().T for head in range(heads)], dim=1)
+    out = my.gemm_by_head(amid_nan(a), w, backend=backend)
+    assert worst_row_error(out.view(expected.shape), expected) < ROUNDING_LIMIT
+    assert my.gemm_by_head(a[:0], w, out_format="fp8_group", backend=backend).shape == (0, heads * n)
+
+
+def test_a_rows_bits_depend_on_no_other_row_and_on_no_shape_of_block(device, native, monkeypatch):
+    a, w = random_rows(41, 2, 512, device=device), random_rows(2, 128, 512, device=device)
+    alone = my.gemm_by_head(a[33:34], w, backend=native)
+    a[32], a[34, 1, 3] = torch.nan, torch.inf
+    monkeypatch.setattr(head_product, "_WARPS_PER_SM", 0)  # so that one block takes every tile in turn
+    plain = my.gemm_by_head(a, w, backend=native)
+    assert same_bits(plain[33:34], alone) and plain[:32].isfinite().all() and plain[35:].isfinite().all()
+    expected = my.quantize(plain, "fp8_group", backend="torch")
+    assert same_bits(my.gemm_by_head(a, w, out_format="fp8_group", backend=native), expected)
+
+
+def test_sizes_that_the_native_kernel_lacks_are_declined(device, native):
+    a, w = random_rows(2, 2, 40, device=device), random_rows(2, 20, 40, device=device)
+    with pytest.raises(my.BackendError, match="a head's matrix is 20 by 40"):
+        my.gemm_by_head(a, w, backend=native)
+    assert (
+        worst_row_error(*(my.gemm_by_head(a, w, backend=each) for each in ("triton", "torch")))
+        < ROUNDING_LIMIT
+    )
+
+
+def test_a_wrong_argument_is_named():
+    a, w = torch.ones(2, 3, 32).bfloat16(), torch.ones(3, 8, 32).bfloat16()
+    with pytest.raises(ValueError, match=r"a has shape \[2, 3, 32\]; expected \[tokens, 2, 32\]"):
+        my.gemm_by_head(a, w[:2])
+    with pytest.raises(TypeError, match=r"a has dtype torch\.float16"):
+        my.gemm_by_head(a.half(), w)
+    with pytest.raises(ValueError, match="expected no empty axis"):
+        my.gemm_by_head(a, w[:, :0])
