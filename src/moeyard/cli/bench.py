@@ -10,12 +10,14 @@ import typer
 from typer.core import TyperGroup
 
 from moeyard.bench.results import Measurement
+from moeyard.cli.bench_layer import layer
 from moeyard.cli.bench_report import report
 from moeyard.cli.bench_vllm import vllm
 from moeyard.cli.output import (
     BackendOption,
     DeviceOption,
     JsonOption,
+    NoOverlapOption,
     errors,
     is_first_rank,
     print_json,
@@ -40,9 +42,6 @@ from moeyard.runtime.device import device_info, resolve_device
 from moeyard.tune import gemm_shapes
 
 QuickOption = Annotated[bool, typer.Option("--quick", help="Time only a few of the standard shapes.")]
-NoOverlapOption = Annotated[
-    bool, typer.Option("--no-overlap", help="Do not let our kernels start while the one before them runs.")
-]
 _STANDARD = "The default is a standard set."
 
 
@@ -199,6 +198,7 @@ def selection(
     print_table(f"Choosing for the {backend} backend on {info.name}, in microseconds", headers, rows)
 
 
+bench.command()(layer)
 bench.command()(vllm)
 
 

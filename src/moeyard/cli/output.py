@@ -24,6 +24,9 @@ BackendOption = Annotated[
     str | None,
     typer.Option("--backend", help="torch, triton, native, or for ep hybrid. The default is the fastest."),
 ]
+NoOverlapOption = Annotated[
+    bool, typer.Option("--no-overlap", help="Do not let our kernels start while the one before them runs.")
+]
 
 
 def print_json(result: Any) -> None:
