@@ -6,11 +6,21 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from moeyard.attention.cache.api import mla_append
-from moeyard.attention.decode.api import mla_decode
 from moeyard.ep.api import ExpertParallel
 from moeyard.ep.config import EPConfig
-from moeyard.matmul.api import gemm, grouped_gemm
+from moeyard.layers.attention import mla_block
+from moeyard.layers.norm import rms_norm
+from moeyard.layers.samples import ATTENTION_LIMIT, exact_norm
+from moeyard.layers.synthetic import (
+    PAGE_SIZE,
+    Batch,
+    LayerSizes,
+    mla_block_of,
+    random_attention,
+    random_norm,
+    random_rows,
+)
+from moeyard.matmul.api import gemm
 from moeyard.matmul.weight import pack_weight
 from moeyard.moe.api import route
 from moeyard.moe.samples import (
@@ -24,8 +34,6 @@ from moeyard.moe.samples import (
 from moeyard.runtime.accuracy import ROUNDING_LIMIT, worst_row_error
 
 RANKS, TOP_K = 8, 8
-LATENT, ROPE, VALUE, PAGE = 512, 64, 128, 64
-SOFTMAX_SCALE = 1 / math.sqrt(192)
 ROUTER_LIMIT = 1e-4  # an fp32 GEMM, and then the scores
 TIE = 1e-4  # scores closer than the GEMM's error may be chosen either way
 _BYTES_BESIDE_EXPERTS = 6 << 30  # the cache, the projections and the float64 references
@@ -37,13 +45,22 @@ class Sizes:
     experts: int = 256
     inner: int = 2048
     heads: int = 128
+    query_latent: int = 1536
     requests_per_rank: int = 16
     context: int = 4096  # the longest; lengths are drawn from its upper half
 
     @classmethod
     def for_device(cls, device: torch.device) -> "Sizes":
         if device.type != "cuda":
-            return cls(hidden=512, experts=64, inner=128, heads=16, requests_per_rank=2, context=256)
+            return cls(
+                hidden=512,
+                experts=64,
+                inner=128,
+                heads=16,
+                query_latent=128,
+                requests_per_rank=2,
+                context=256,
+            )
         sizes, free = cls(), torch.cuda.mem_get_info(device)[0] - _BYTES_BESIDE_EXPERTS
         expert_bytes = 2 * 3 * sizes.hidden * sizes.inner * 17 // 32  # packed, and plain for the reference
         while sizes.experts > 2 * RANKS and sizes.experts * expert_bytes > free:
@@ -61,60 +78,48 @@ class Stage:
 
 
 class Attention:
-    """From the absorbed queries to the hidden states, for the requests of all ranks at once."""
+    """From the residual to the experts' input, for the requests of all ranks at once."""
 
     def __init__(self, sizes: Sizes, steps: int, device: torch.device) -> None:
-        requests, pages = RANKS * sizes.requests_per_rank, (sizes.context + steps) // PAGE + 1
-        self.cache = torch.randn(requests * pages, PAGE, LATENT + ROPE, dtype=torch.bfloat16, device=device)
-        self.block_table = torch.randperm(requests * pages, dtype=torch.int32, device=device).view(-1, pages)
-        self.lengths = torch.randint(sizes.context // 2, sizes.context, (requests,), device=device).int()
-        self.slots = torch.empty_like(self.lengths)
-        self.queries = self.cache.new_empty(requests, sizes.heads, LATENT + ROPE)
-        self.new_rows = self.cache.new_empty(requests, LATENT + ROPE)
-        self.value_weight = random_mxfp4((sizes.heads, VALUE, LATENT), device)
-        self.output_weight = random_mxfp4((sizes.hidden, sizes.heads * VALUE), device)
-        self.packed = pack_weight(self.value_weight), pack_weight(self.output_weight)
-        self.rows_per_head = torch.full((sizes.heads,), requests, dtype=torch.int32, device=device)
-        self.values = self.cache.new_empty(requests, sizes.heads, VALUE)
+        requests, longest = RANKS * sizes.requests_per_rank, sizes.context + steps
+        widths = LayerSizes(
+            sizes.hidden, sizes.heads, sizes.query_latent, sizes.experts, 0, sizes.inner, TOP_K
+        )
+        self.block = mla_block_of(widths, random_attention(widths, "mxfp4", longest, device))
+        self.batch = Batch.random(widths, requests, longest, device)
+        self.batch.seq_lens.random_(sizes.context // 2, sizes.context)
+        self.norms = random_norm(sizes.hidden, device), random_norm(sizes.hidden, device)
+        self.residual = random_rows(requests, sizes.hidden, device=device)
 
     def next_token(self) -> None:
         """Changes every input in place, where a captured graph will find it."""
-        pages = self.block_table.gather(1, (self.lengths // PAGE).long().unsqueeze(1)).squeeze(1)
-        self.slots.copy_(pages * PAGE + self.lengths % PAGE)
-        self.lengths += 1
-        self.queries.normal_()
-        self.new_rows.normal_()
+        _, positions, slots, block_table, lengths = self.batch
+        positions.copy_(lengths)
+        pages = block_table.gather(1, positions[:, None] // PAGE_SIZE).squeeze(1)
+        slots.copy_(pages * PAGE_SIZE + positions % PAGE_SIZE)
+        lengths += 1
+        self.residual.normal_()
 
-    def append(self, backend: str) -> None:
-        mla_append(
-            self.cache, self.new_rows[:, :LATENT], self.new_rows[:, LATENT:], self.slots, backend=backend
-        )
+    def norm(self, backend: str) -> None:
+        self.normed = rms_norm(self.residual, self.norms[0], backend=backend)
 
-    def append_error(self) -> float:
-        return worst_row_error(self.cache.flatten(0, 1)[self.slots], self.new_rows)
+    def norm_error(self) -> float:
+        return worst_row_error(self.normed, exact_norm(self.residual, self.norms[0]))
 
-    def decode(self, backend: str) -> None:
-        self.attended = self._attend(self.queries, backend)
+    def attend(self, backend: str) -> None:
+        self.block.backend = backend
+        self.attended = self.block(self.normed, *self.batch)
 
-    def decode_error(self) -> float:
-        return worst_row_error(self.attended, self._attend(self.queries.float(), "torch"))
+    def attend_error(self) -> float:
+        reference = self.block.description()._replace(backend="torch")
+        expected = mla_block(reference, self.normed, self.batch.kv.clone(), *self.batch[1:])
+        return worst_row_error(self.attended, expected)
 
-    def project(self, backend: str) -> None:
-        by_head, out = self.attended.transpose(0, 1), self.values.transpose(0, 1)
-        grouped_gemm(by_head, self.packed[0], counts=self.rows_per_head, out=out, backend=backend)
-        self.projected = gemm(self.values.flatten(1), self.packed[1], backend=backend)
-        self.hidden = torch.nn.functional.rms_norm(self.projected, self.projected.shape[1:], eps=1e-6)
+    def add_and_norm(self, backend: str) -> None:
+        self.hidden, _ = rms_norm(self.attended, self.norms[1], residual=self.residual, backend=backend)
 
-    def project_error(self) -> float:
-        values = torch.einsum(
-            "thl,hvl->thv", self.attended.double(), self.value_weight.dequantize(torch.float64)
-        )
-        projected = self.values.flatten(1).double() @ self.output_weight.dequantize(torch.float64).T
-        return max(worst_row_error(self.values, values), worst_row_error(self.projected, projected))
-
-    def _attend(self, queries: torch.Tensor, backend: str) -> torch.Tensor:
-        tables = self.block_table, self.lengths
-        return mla_decode(queries, self.cache, *tables, softmax_scale=SOFTMAX_SCALE, backend=backend)[0]
+    def add_and_norm_error(self) -> float:
+        return worst_row_error(self.hidden, exact_norm(self.attended + self.residual, self.norms[1]))
 
 
 class DecodeLayer:
@@ -142,9 +147,15 @@ class DecodeLayer:
     def stages(self) -> list[Stage]:
         attention = self.attention
         return [
-            Stage("cache append", "mla", attention.append, attention.append_error, 0),
-            Stage("MLA decode", "mla", attention.decode, attention.decode_error, ROUNDING_LIMIT),
-            Stage("output projection", "gemm", attention.project, attention.project_error, ROUNDING_LIMIT),
+            Stage("norm", "layers", attention.norm, attention.norm_error, ROUNDING_LIMIT),
+            Stage("MLA block", "layers", attention.attend, attention.attend_error, ATTENTION_LIMIT),
+            Stage(
+                "residual and norm",
+                "layers",
+                attention.add_and_norm,
+                attention.add_and_norm_error,
+                ROUNDING_LIMIT,
+            ),
             Stage("router", "moe", self.choose_experts, self.router_error, ROUTER_LIMIT),
             Stage("dispatch", "ep", self.dispatch, self.dispatch_error, 0),
             Stage("MXFP4 experts", "gemm", self.run_experts, self.experts_error, LAYER_LIMIT),

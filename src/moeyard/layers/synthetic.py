@@ -83,7 +83,7 @@ class LayerWeights:
     """A layer's weights before they are packed. Products keep the size of their inputs."""
 
     sizes: LayerSizes
-    attention: dict[str, Any]  # the weights of an MLABlock, by their names there
+    attention: dict[str, Any]
     norm: torch.Tensor
     router: torch.Tensor
     bias: torch.Tensor
@@ -103,20 +103,7 @@ class LayerWeights:
         longest: int = 256,
     ) -> "LayerWeights":
         """`dense` is the format of the projections, and of the shared experts unless it `stacks` them."""
-        hidden, heads, rank = sizes.hidden, sizes.heads, sizes.query_latent
-        queries = heads * (sizes.nope + sizes.rope)
-        attention = {
-            "down": random_weight(
-                dense, (rank or queries) + sizes.latent + sizes.rope, hidden, device=device
-            ),
-            "kv_up": random_weight("bf16", heads * (sizes.nope + sizes.value), sizes.latent, device=device),
-            "output": random_weight(dense, hidden, heads * sizes.value, device=device),
-            "latent_norm": random_norm(sizes.latent, device),
-            "rope_table": rope_table(longest, sizes.rope, device=device),
-        }
-        if rank:
-            attention["query_norm"] = random_norm(rank, device)
-            attention["query_up"] = random_weight(dense, queries, rank, device=device)
+        hidden = sizes.hidden
 
         def pair(format: str, inner: int, *count: int) -> tuple[Weight, Weight]:
             gate_up = random_weight(format, *count, 2 * inner, hidden, device=device)
@@ -124,7 +111,7 @@ class LayerWeights:
 
         return cls(
             sizes,
-            attention,
+            random_attention(sizes, dense, longest, device),
             random_norm(hidden, device),
             random_rows(sizes.experts, hidden, device=device) / math.sqrt(hidden),
             0.01 * torch.randn(sizes.experts, dtype=torch.float32, device=device),
@@ -138,12 +125,7 @@ class LayerWeights:
         return self.experts[0].shape[0] - self.sizes.experts
 
     def mla_block(self, **options: Any) -> MLABlock:
-        packed: dict[str, Any] = {
-            name: pack_weight(self.attention[name])
-            for name in {"down", "output", "query_up"} & {*self.attention}
-        }
-        sizes: dict[str, Any] = {"heads": self.sizes.heads, "softmax_scale": self.sizes.softmax_scale}
-        return MLABlock(**self.attention | packed | sizes | options)
+        return mla_block_of(self.sizes, self.attention, **options)
 
     def moe_block(self, **options: Any) -> MoEBlock:
         shared = self.shared and (pack_weight(self.shared[0]), pack_weight(self.shared[1]))
@@ -158,6 +140,29 @@ class LayerWeights:
         """One from the middle of a model. The options are those that the blocks share."""
         blocks = self.mla_block(**options), self.moe_block(**options)
         return DecoderLayer(*blocks, self.next_norm, out_format=options.get("activation_format"))
+
+
+def random_attention(sizes: LayerSizes, format: str, longest: int, device: torch.device) -> dict[str, Any]:
+    """The weights of an MLABlock, by their names there."""
+    hidden, heads, rank = sizes.hidden, sizes.heads, sizes.query_latent
+    queries = heads * (sizes.nope + sizes.rope)
+    attention = {
+        "down": random_weight(format, (rank or queries) + sizes.latent + sizes.rope, hidden, device=device),
+        "kv_up": random_weight("bf16", heads * (sizes.nope + sizes.value), sizes.latent, device=device),
+        "output": random_weight(format, hidden, heads * sizes.value, device=device),
+        "latent_norm": random_norm(sizes.latent, device),
+        "rope_table": rope_table(longest, sizes.rope, device=device),
+    }
+    if rank:
+        attention["query_norm"] = random_norm(rank, device)
+        attention["query_up"] = random_weight(format, queries, rank, device=device)
+    return attention
+
+
+def mla_block_of(sizes: LayerSizes, weights: dict[str, Any], **options: Any) -> MLABlock:
+    held: dict[str, Any] = {"heads": sizes.heads, "softmax_scale": sizes.softmax_scale} | weights
+    held |= {name: pack_weight(weights[name]) for name in ("down", "query_up", "output") if name in weights}
+    return MLABlock(**held | options)
 
 
 def random_rows(*shape: int, device: torch.device, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
