@@ -185,7 +185,7 @@ def test_explain_ranks_the_candidates_and_names_the_source(command):
         (["8,64,64", "--capacity", 16], "needs a shape with experts"),
         (["8,192,64", "--gated"], "a gated product needs a multiple of 128"),
         (["8,128,64", "--gated", "--h100", "--backend", "triton"], "only the native backend has gated"),
-        (["8,64,64", "--weight-format", "bf16"], "--weight-format is 'bf16'"),
+        (["8,64,64", "--weight-format", "int3"], "--weight-format is 'int3'"),
         (["8,64,64", "--device", "cpu"], "torch backend has no configurations.*With --h100"),
         (["8,64,64", "--device", "cpu", "--backend", "native"], "needs an NVIDIA GPU.*With --h100"),
         (["8,64,64", "--h100", "--model", STORED], "for the vector_width engine"),

@@ -1,14 +1,12 @@
 import dataclasses
-import itertools
 from pathlib import Path
 
 import pytest
 
-from moeyard.formats.numbers import FORMATS
 from moeyard.matmul import selection
 from moeyard.matmul.features import DENSE, GROUPED, VECTOR_WIDTH, DenseEngine
 from moeyard.matmul.native.config import NativeConfig, shared_bytes
-from moeyard.matmul.samples import ACTIVATION_FORMATS
+from moeyard.matmul.samples import FORMAT_PAIRS
 from moeyard.matmul.triton.space import TritonConfig
 from moeyard.runtime.device import H100
 from moeyard.select import model
@@ -126,7 +124,7 @@ def test_another_engine_release_or_feature_order_is_refused(change):
 )
 def test_every_candidate_has_codes_that_its_architecture_has(backend, arch):
     info, space = dataclasses.replace(H100, arch=arch), selection.space_of(backend)
-    for a_format, w_format in itertools.product(ACTIVATION_FORMATS, FORMATS):
+    for a_format, w_format in FORMAT_PAIRS:
         problem = Shape(64, 512, 4096, 2, "offsets", a_format=a_format, w_format=w_format).problem(info)
         if reason := space.why_unsupported(problem, info):
             pytest.skip(reason)
@@ -205,7 +203,9 @@ def test_scenarios_computed_together_are_those_computed_alone(capacity, routings
 )
 def test_the_estimate_is_the_one_that_stored_models_know(shape, mean):
     problem = shape.problem(H100)
-    rows = features("native", problem, selection.GEMM.candidates("native", problem, H100), H100)
+    # The first stored models were trained on blocks of several warpgroups.
+    known = [each for each in selection.GEMM.candidates("native", problem, H100) if each.consumers > 1]
+    rows = features("native", problem, known, H100)
     column = DENSE.feature_names.index("estimate_over_least")
     assert rows[:, column].mean() == pytest.approx(mean, rel=1e-4), "a new estimate needs a new feature"
 
