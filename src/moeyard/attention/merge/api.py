@@ -47,8 +47,8 @@ def merge_states(
     """Joins results of the same queries over disjoint keys into the result over all of them.
 
     `outs` is [states, tokens, heads, latent] and `lses` [states, tokens, heads]; either may be a list of
-    states. A state whose lse is -inf, or +inf as FlashAttention marks it, is empty. `sinks` [heads] multiplies
-    out by sigmoid(lse - sink). The states must be without it, and the returned lse leaves it out.
+    states. A state whose lse is -inf, or +inf as FlashAttention marks it, is empty. `sinks` [heads]
+    multiplies out by sigmoid(lse - sink). The states must be without it, and the returned lse leaves it out.
     """
     (out_groups, shape), (lse_groups, lse_shape) = _groups("outs", outs), _groups("lses", lses)
     dtype = check_tensor("outs", out_groups[0], dtypes=FLOAT_DTYPES).dtype
