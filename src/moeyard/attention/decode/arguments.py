@@ -107,7 +107,7 @@ def checked_arguments(
         table_indptr=table_indptr,
         seq_lens=seq_lens,
         qo_indptr=qo_indptr,
-        max_queries=_max_queries(max_queries, tokens, batch, is_ragged=qo_indptr is not None),
+        max_queries=checked_max_queries(max_queries, tokens, batch, is_ragged=qo_indptr is not None),
         softmax_scale=float(softmax_scale),
         causal=bool(causal),
         q_scale=scale_for_each(plan, "q_scale", q_scale, batch, "request"),
@@ -121,7 +121,7 @@ def out_dtype_for(queries: torch.Tensor) -> torch.dtype:
     return torch.bfloat16 if queries.dtype == FP8 else queries.dtype
 
 
-def _max_queries(given: int | None, tokens: int, batch: int, *, is_ragged: bool) -> int:
+def checked_max_queries(given: int | None, tokens: int, batch: int, *, is_ragged: bool) -> int:
     if given is not None:
         check_int("max_queries", given, least=1)
     if is_ragged:

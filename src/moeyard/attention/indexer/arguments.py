@@ -7,7 +7,7 @@ import torch
 
 from moeyard.attention.arguments import MOST_INDEX, check_indices
 from moeyard.attention.cache.layouts import FP8
-from moeyard.attention.decode.arguments import MOST_TOKENS, _max_queries
+from moeyard.attention.decode.arguments import MOST_TOKENS, checked_max_queries
 from moeyard.runtime.checks import HALF_DTYPES, check_int, check_limit, check_no_overlap, check_tensor
 from moeyard.runtime.plan import Plan
 
@@ -134,7 +134,7 @@ def checked_arguments(
         seq_lens=seq_lens,
         qo_indptr=qo_indptr,
         lengths=lengths,
-        max_queries=_max_queries(max_queries, tokens, batch, is_ragged=qo_indptr is not None),
+        max_queries=checked_max_queries(max_queries, tokens, batch, is_ragged=qo_indptr is not None),
         causal=bool(causal),
         columns=capacity if max_context is None else max_context,
     )

@@ -14,7 +14,7 @@ _SCALE_GROUPS = tl.constexpr(4)
 
 
 @triton.jit
-def _widened(values: tl.tensor) -> tl.tensor:
+def widened(values: tl.tensor) -> tl.tensor:
     """Bytes stand for fp8 on GPUs that have no such type. Its bits, moved into an fp16, spell 2^-8 of it."""
     if values.dtype == tl.uint8:
         bits = values.to(tl.uint16)
@@ -49,7 +49,7 @@ def load_queries(
         factor = ((exponent - 15) << 23).to(tl.float32, bitcast=True)
         latent, rope = (latent * up).to(product), (rope * up).to(product)
     elif latent.dtype.primitive_bitwidth == 8 and not product.is_fp8():
-        latent, rope = _widened(latent).to(product), _widened(rope).to(product)
+        latent, rope = widened(latent).to(product), widened(rope).to(product)
     return latent, rope, factor
 
 
@@ -142,7 +142,7 @@ def _load_keys(
                 scales_base + offset // 4 + ahead * (strides[1] // 4), present, _SCALE_GROUPS, _SCALE_GROUPS
             )
             groups = tl.reshape(
-                _widened(latent).to(tl.float32), [step, _SCALE_GROUPS, widths.latent_block // _SCALE_GROUPS]
+                widened(latent).to(tl.float32), [step, _SCALE_GROUPS, widths.latent_block // _SCALE_GROUPS]
             )
             latent = tl.reshape(groups * scales[:, :, None], [step, widths.latent_block])
     return latent, rope
@@ -177,9 +177,9 @@ def attend(
     slices: tl.constexpr = 4 if on_gfx942 else 8 if on_blackwell else widths.slices
     for first in tl.range(start, end, step, num_stages=paging.stages, disable_licm=on_blackwell):
         latent, rope = _load_keys(cache, table, first, end, widths, paging)
-        values = _widened(latent)
+        values = widened(latent)
         if not product.is_fp8():
-            latent, rope = values, _widened(rope)
+            latent, rope = values, widened(rope)
         logits = _latent_logits(latent, q_latent, slices, product)
         if widths.rope > 0:
             logits = _add_product(rope, tl.trans(q_rope), logits, product)

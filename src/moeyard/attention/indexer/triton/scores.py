@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from moeyard.attention.cache.layouts import FP8
-from moeyard.attention.decode.triton.attend import _widened
+from moeyard.attention.decode.triton.attend import widened
 from moeyard.attention.decode.triton.requests import queries_of
 from moeyard.attention.indexer.arguments import WIDTH, ScoreArguments, Window
 from moeyard.attention.indexer.groups import group_numbers, group_size, padded_heads
@@ -107,7 +107,7 @@ def index_scores_kernel(
     q_rows = q + owner * q_strides[0] + head * q_strides[1]
     queries = tl.load(q_rows[None, :] + channel[:, None], mask=is_real[None, :], other=0.0)
     if not fp8_product:
-        queries = _widened(queries)
+        queries = widened(queries)
     weight = tl.load(
         weights + owner * weights_strides[0] + head * weights_strides[1], mask=is_real, other=0.0
     )
@@ -130,7 +130,7 @@ def index_scores_kernel(
         keys = tl.load(key_rows[:, None] + channel[None, :], mask=is_present[:, None], other=0.0)
         scale = tl.load(cache_scales + page * (page_stride // 4) + row, mask=is_present, other=0.0)
         if not fp8_product:
-            keys = _widened(keys).to(queries.dtype)
+            keys = widened(keys).to(queries.dtype)
         logits = tl.dot(keys, queries)
         terms = (logits + tl.abs(logits)) * weight[None, :]  # twice the relu, and it keeps a NaN
         sums = tl.sum(tl.reshape(terms, [tile, size, head_block]), 2) * (0.5 * scale)[:, None]

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from moeyard.attention.cache.layouts import PLANAR_GROUP, PLANAR_WIDTHS, SCALE_GROUP
-from moeyard.attention.decode.triton.attend import _load_rows, _widened
+from moeyard.attention.decode.triton.attend import _load_rows, widened
 
 _FP8_COLUMNS, _PLANAR_GROUP, _SCALE_GROUP = map(tl.constexpr, (PLANAR_WIDTHS[0], PLANAR_GROUP, SCALE_GROUP))
 
@@ -21,7 +21,7 @@ def list_length(lengths: tl.tensor, token: tl.tensor, width: tl.tensor) -> tl.te
 def _scaled(values: tl.tensor, scales: tl.tensor) -> tl.tensor:
     """In fp32. `scales` has a column for each group."""
     groups = tl.reshape(
-        _widened(values).to(tl.float32),
+        widened(values).to(tl.float32),
         [values.shape[0], scales.shape[1], values.shape[1] // scales.shape[1]],
     )
     return tl.reshape(groups * scales[:, :, None], values.shape)

@@ -8,7 +8,7 @@ import triton.language as tl
 from triton.language.target_info import cuda_capability_geq, is_hip_cdna3
 
 from moeyard.attention.decode.space import multiplies_in_registers
-from moeyard.attention.decode.triton.attend import _add_product, _latent_logits, _widened, load_queries
+from moeyard.attention.decode.triton.attend import _add_product, _latent_logits, load_queries, widened
 from moeyard.attention.merge.triton.states import merge_row, share_beside_sink, store_row
 from moeyard.attention.sparse.arguments import KeyList, SparseArguments
 from moeyard.attention.sparse.space import Config, Problem
@@ -53,10 +53,10 @@ def _attend_list(
     for first in tl.range(span[0], span[1], step, num_stages=stages, disable_licm=is_scaled):
         positions = first + tl.arange(0, step)
         latent, rope, present = gather_keys(cache, strides, own_list, table, positions, span[1], widths)
-        values = _widened(latent)
+        values = widened(latent)
         logits = _latent_logits(values, q_latent, slices, product)
         if widths.rope > 0:
-            logits = _add_product(_widened(rope), tl.trans(q_rope), logits, product)
+            logits = _add_product(widened(rope), tl.trans(q_rope), logits, product)
         logits = tl.where(present[:, None], logits * scale[None, :], -float("inf"))
 
         raised = tl.maximum(largest, tl.max(logits, 0))
