@@ -114,6 +114,7 @@ def index_scores_kernel(
 
     # ---- Its keys
     table += request.to(tl.int64) * table_stride
+    page_words = page_stride // 4  # exact; it lets Triton copy unaligned pages in words, not bytes
     out_rows = scores + (token - first_token).to(tl.int64) * scores_stride
     for start in tl.range(
         tl.program_id(1) * tile, most_visible, tl.num_programs(1) * tile, num_stages=stages
@@ -126,9 +127,9 @@ def index_scores_kernel(
             page = tl.load(table + position // page_size, mask=position < most_visible, other=0).to(tl.int64)
             row = position % page_size
         is_present = (position < most_visible) & (page >= 0) & (page < pages)
-        key_rows = cache_keys + page * page_stride + row.to(tl.int64) * _WIDTH
+        key_rows = cache_keys + page * page_words * 4 + row.to(tl.int64) * _WIDTH
         keys = tl.load(key_rows[:, None] + channel[None, :], mask=is_present[:, None], other=0.0)
-        scale = tl.load(cache_scales + page * (page_stride // 4) + row, mask=is_present, other=0.0)
+        scale = tl.load(cache_scales + page * page_words + row, mask=is_present, other=0.0)
         if not fp8_product:
             keys = widened(keys).to(queries.dtype)
         logits = tl.dot(keys, queries)
