@@ -110,7 +110,8 @@ class PagedAttention:
         """The cache's bookkeeping, and then a block that sees only tensors."""
         module, hidden = self.module, given["hidden_states"]
         widths = module.kv_lora_rank, module.qk_rope_head_dim
-        indices = layer.start_step(*[hidden.new_empty(len(hidden), 1, 1, width) for width in widths], mask)
+        latent, rope = [hidden.new_empty(len(hidden), 1, 1, width) for width in widths]
+        indices = layer.start_step(latent, rope, mask)
         if isinstance(layer, StaticLatentLayer) and module.layer_idx + 1 < len(cache.layers):
             layer.hand_on(cache.layers[module.layer_idx + 1], mask, indices)
         return self._attend(given, layer.rows, indices)

@@ -104,10 +104,10 @@ def fitting(problem: Problem, info: DeviceInfo) -> list[NativeConfig]:
 def _all_configs(problem: Problem) -> Iterator[NativeConfig]:
     """With no stages yet."""
     epilogues = ("direct", "tma")
-    for tokens, warpgroups, cluster, blocks, epilogue in itertools.product(
+    for tokens, (row_groups, strips, k_groups), (split, multicast), blocks, epilogue in itertools.product(
         _TOKENS + _TOKENS_BETWEEN, _WARPGROUPS, _CLUSTERS, (1, 2), epilogues
     ):
-        yield NativeConfig(tokens, *warpgroups, *cluster, 0, blocks, epilogue)
+        yield NativeConfig(tokens, row_groups, strips, k_groups, split, multicast, 0, blocks, epilogue)
     if problem.weights.block_rows > 1 and route_for(problem).operand.bits == 8:
         for (tokens, groups, columns), multicast, epilogue in itertools.product(
             _TOKEN_MAJOR_TILES, (1, 2), epilogues
