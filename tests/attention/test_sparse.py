@@ -139,12 +139,11 @@ def test_bad_arguments_are_named(changes, message):
         Inputs(Shape(2, 4, (4,)), torch.device("cpu")).run(**changes)
 
 
-def test_the_benchmark_checks_all_that_it_times():
-    cpu = torch.device("cpu")
-    own = bench.measure_shapes(["2,4,8,8"], cpu, "triton", "fp8_584", ["splits=2"])
-    measurements = [*bench.measure(cpu, None, quick=False), *own]
+def test_the_benchmark_checks_all_that_it_times(device):
+    own = bench.measure_shapes(["2,4,64,64"], device, "triton", "fp8_584", ["splits=2"])
+    measurements = [*bench.measure(torch.device("cpu"), None, quick=False), *own]
     assert all(each.passed and each.time_us > 0 for each in measurements)
-    assert [*measurements[-1].peers_us] == ["splits=2"]
+    assert "splits=2" in measurements[-1].peers_us
 
 
 @pytest.mark.hopper

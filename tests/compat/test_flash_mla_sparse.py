@@ -74,5 +74,7 @@ def test_flash_mla_itself_agrees(device, call, shape):
         kv, indices = given[f"{prefix}kv"], given[f"{prefix}indices"]
         indices[indices >= kv.shape[:2].numel()] = -1
         kv.view(torch.uint8).masked_fill_(kv.view(torch.uint8) == 255, 0)
+    if shape.lengths:  # it does not clamp them
+        given["lengths"].clamp_(1, shape.k[0])
     for ours, theirs in zip(call(flash_mla, given), call(original, given), strict=True):
         torch.testing.assert_close(ours, theirs, atol=2e-2, rtol=2e-2)
