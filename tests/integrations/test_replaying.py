@@ -3,6 +3,7 @@
 import copy
 import json
 import warnings
+import weakref
 from unittest import mock
 
 import pytest
@@ -183,6 +184,19 @@ def test_a_prompt_of_one_token(tiny_model, name, small_caches):
     model, inputs = patch(tiny_model(name)), batch("cpu", 5)
     expected = logits_of(eagerly, model, *inputs, prompt=1)
     assert typical_error(logits_of(generate_in_graphs, model, *inputs, prompt=1), expected) < 1e-2
+
+
+def test_a_full_caches_graph_ends_before_the_next_is_captured(tiny_model, small_caches, monkeypatch):
+    graphs, alive = weakref.WeakSet(), []
+
+    def captured(step, device):
+        alive.append(len(graphs))
+        graphs.add(replay := lambda: step())
+        return replay
+
+    monkeypatch.setattr(static_steps, "captured", captured)
+    logits_of(generate_in_graphs, patch(tiny_model("mixtral")), *batch("cpu", 7), prompt=2)
+    assert alive == [0, 0]
 
 
 def assert_falls_back(model, reason, **settings):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -32,7 +33,7 @@ def captured(step: Step, device: torch.device) -> Step:
     graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
     try:
-        with torch.cuda.device(device), torch.cuda.stream(stream), ScalarsOnDevice():
+        with torch.cuda.device(device), torch.cuda.stream(stream), _without_collection(), ScalarsOnDevice():
             step()  # loads the kernels, and gives cuBLAS its workspace on this stream
             stream.synchronize()
             torch.cuda.empty_cache()  # a capture that runs out of memory cannot do this
@@ -51,6 +52,18 @@ def captured(step: Step, device: torch.device) -> Step:
         return result
 
     return replay
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Python's collector might destroy an old graph, which would spoil the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

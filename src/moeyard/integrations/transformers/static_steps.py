@@ -59,6 +59,7 @@ class StaticSteps:
         """The logits that follow `tokens` [batch]. The next call overwrites them."""
         if self._length == self._step.capacity:
             full = self._step
+            del self._replay  # a graph's end frees cuBLAS's workspace, which the next one must not yet share
             self._step, self._replay = self._capture()
             self._step.resume(full.cache, full.positions)
         self._step.tokens.copy_(tokens[:, None])
