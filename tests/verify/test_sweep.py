@@ -36,7 +36,7 @@ def test_the_kernels_pass_every_sample(device, backend, name):
     ("named", "expected"),
     [
         (["gemm"], {"gemm", "grouped_gemm"}),
-        (["mla"], {"mla_decode", "mla_append", "merge_states"}),
+        (["mla"], {"mla_decode", "sparse_mla", "mla_append", "merge_states"}),
         (["moe", "route"], {"route", "swiglu", "moe"}),
         (["ep", "quantize", "swiglu"], {"ep", "quantize", "swiglu"}),
         (sweep.names(), {*OPS, "ep"}),

@@ -11,7 +11,6 @@ from moeyard.bench.sizes import check_gemm_formats, gemm_sizes
 from moeyard.formats.numbers import ALL_FORMATS, check_pair, formats_for
 from moeyard.matmul.api import resolve_backend
 from moeyard.matmul.layouts import STRIP_ROWS, layout_for
-from moeyard.matmul.native.route import route_for
 from moeyard.matmul.routings import ROUTINGS
 from moeyard.matmul.samples import ACTIVATION_FORMATS
 from moeyard.matmul.scale_range import ScaleRange
@@ -182,7 +181,11 @@ def _output(gated: bool) -> Output:
 
 def _check_formats(a_format: str, w_format: str, gathered: bool) -> None:
     check_gemm_formats(a_format, w_format)
-    if gathered and route_for(Shape(1, 1, 1, a_format=a_format, w_format=w_format).problem(H100)).widen:
+    if not gathered:
+        return
+    from moeyard.matmul.native.route import route_for
+
+    if route_for(Shape(1, 1, 1, a_format=a_format, w_format=w_format).problem(H100)).widen:
         raise ValueError(
             f"--gathered does not take {a_format} x {w_format}, whose activations are first widened"
         )

@@ -20,7 +20,6 @@ from moeyard.attention.indexer.arguments import (
     checked_arguments,
     checked_out,
 )
-from moeyard.attention.indexer.native import launches as native
 from moeyard.runtime.arithmetic import ceil_div, round_up
 from moeyard.runtime.checks import FLOAT_DTYPES, check_int, check_limit, check_tensor, has_aligned_rows
 from moeyard.runtime.ops import imported_on_use, op
@@ -65,7 +64,7 @@ def index_append(
         plan.compute(reference.append, views, keys, slots, bool(power_of_two_scales))
     elif len(keys) and views.pages:
         if backend == "native":
-            launch = native.append
+            from moeyard.attention.indexer.native.launches import append as launch
         else:
             from moeyard.attention.indexer.triton.append import launch
         launch(plan, views, plan.aligned(keys), slots, bool(power_of_two_scales))
@@ -229,7 +228,9 @@ def _add_scores(plan: Plan, backend: str, call: ScoreArguments, window: Window) 
     if backend == "torch":
         plan.compute(reference.scores, call, window)
     elif backend == "native":
-        native.scores(plan, call, window)
+        from moeyard.attention.indexer.native import launches
+
+        launches.scores(plan, call, window)
     else:
         from moeyard.attention.indexer.triton.scores import launch
 
@@ -241,7 +242,9 @@ def _top_k_for(plan: Plan, backend: str, rows: int, columns: int, k: int) -> _To
     if backend == "torch":
         return functools.partial(plan.compute, reference.top_k)
     if backend == "native":
-        return functools.partial(native.top_k, plan)
+        from moeyard.attention.indexer.native import launches
+
+        return functools.partial(launches.top_k, plan)
     from moeyard.attention.indexer.triton.top_k import finalists_for, launch
 
     return functools.partial(launch, plan, finalists_for(plan, rows, columns, k))
