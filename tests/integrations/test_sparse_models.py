@@ -96,6 +96,23 @@ def errors(actual, expected):
     return (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
 
 
+def round_index_keys(model, cache):
+    """Makes transformers' indexers score keys in E4M3, as DeepSeek's own code does."""
+
+    def rounded(keys):
+        scales = keys.float().abs().amax(dim=-1, keepdim=True).clamp(min=1e-4) / 448
+        return (keys.float() / scales).to(torch.float8_e4m3fn).float() * scales
+
+    if model.config.model_type == "deepseek_v4":
+        for path, module in model.named_modules():
+            if path.endswith(".indexer.scorer"):
+                module.register_forward_pre_hook(lambda _, args: (args[0], rounded(args[1]), *args[2:]))
+    else:
+        method = "update_indexer" if hasattr(cache, "update_indexer") else "update_compressed_states"
+        update = getattr(cache, method)
+        setattr(cache, method, lambda *args: rounded(update(*args)))
+
+
 def outputs_on_the_same_inputs(original, ours, part, is_padded, is_static=False):
     """Of both models' modules whose names end in `part`. Attention gets the original's inputs in both."""
     inputs, outputs, (ids, mask) = [], ({}, {}), batch(original, is_padded)
@@ -114,7 +131,10 @@ def outputs_on_the_same_inputs(original, ours, part, is_padded, is_static=False)
             if path.endswith(part):
                 steps = seen[path] = []
                 module.register_forward_hook(lambda _, __, result, steps=steps: steps.append(result))
-        run(model, ids, mask, new_cache(model, is_static))
+        cache = new_cache(model, is_static)
+        if model is original and part == ".indexer":
+            round_index_keys(model, cache)
+        run(model, ids, mask, cache)
     return [(outputs[1][path], outputs[0][path]) for path in outputs[0]], mask.bool()
 
 
@@ -130,13 +150,11 @@ def test_each_attention_layer_agrees_in_every_token(original, is_padded, is_stat
 
 @pytest.mark.parametrize(("is_padded", "is_static"), [(False, False), (True, False), (True, True)])
 def test_the_indexer_chooses_as_transformers_does(original, is_padded, is_static, calls):
-    """Rounding the keys to E4M3 may exchange the last of a list for the runner-up."""
     layers, is_token = outputs_on_the_same_inputs(
         original, patched(original), ".indexer", is_padded, is_static
     )
     assert calls["index_append"] and layers
     for sides in layers:
-        missed = []
         for request, token in is_token.nonzero().tolist():
             actual, expected = (
                 {*[row for step in steps for row in step[request]][token].tolist()} for steps in sides
@@ -144,9 +162,7 @@ def test_the_indexer_chooses_as_transformers_does(original, is_padded, is_static
             if original.config.model_type != "deepseek_v4":  # transformers 5.17 fills a list with hidden keys
                 shown = {*is_token[request, : token + 1].nonzero()[:, 0].tolist()}
                 actual, expected = actual & shown, expected & shown
-            assert len(actual - {-1}) == len(expected - {-1})
-            missed.append(len(expected - actual - {-1}))
-        assert max(missed) <= 1 and sum(missed) < len(missed) / 5
+            assert actual - {-1} == expected - {-1}
 
 
 def test_steps_give_what_one_prefill_does(original):

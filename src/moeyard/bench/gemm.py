@@ -13,8 +13,8 @@ from moeyard.bench.sides import Side, compare, library_side
 from moeyard.bench.timing import cold_copies, floor_us
 from moeyard.formats.numbers import FORMATS
 from moeyard.matmul.api import Activations, gemm, grouped_gemm, prepare, resolve_backend
-from moeyard.matmul.native.route import route_for
 from moeyard.matmul.samples import error_limit, in_format, offsets_of, product_error, select
+from moeyard.matmul.space import Problem
 from moeyard.matmul.weight import PackedWeight, pack_weight
 from moeyard.quant.api import quantize
 from moeyard.runtime import overlap, settings
@@ -75,8 +75,15 @@ def measure_case(
         peers.append(own_side("no overlap", backend, overlap.allowed(False)(op)))
         if "triton" not in settings.disabled_backends():
             peers.append(own_side("Triton", "triton"))
-    floor = floor_us(problem.moved_bytes, problem.flops, route_for(problem).operand.bits)
+    floor = floor_us(problem.moved_bytes, problem.flops, _product_bits(problem))
     return compare(case.group, case.shape, own_side(backend, backend), peers, floor, device)
+
+
+def _product_bits(problem: Problem) -> int:
+    """Of the narrowest products that Hopper has for these formats."""
+    from moeyard.matmul.native.route import route_for
+
+    return route_for(problem).operand.bits
 
 
 @functools.lru_cache(maxsize=2)
