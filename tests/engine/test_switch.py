@@ -10,14 +10,21 @@ from moeyard.integrations.vllm import switch
 
 @pytest.mark.parametrize(
     ("text", "parts"),
-    [("", ()), ("0", ()), (" 1", switch.PARTS), ("linear, Experts,", ("experts", "linear"))],
+    [
+        ("", ()),
+        ("0", ()),
+        (" 1", ("experts", "attention", "linear", "dispatch")),
+        ("linear, Experts,", ("experts", "linear")),
+        ("layers", ("experts", "attention", "linear", "layers")),
+        ("1,layers", switch.PARTS),
+    ],
 )
 def test_the_switch_names_parts(monkeypatch, text, parts):
     monkeypatch.setenv("MOEYARD_VLLM", text)
     assert switch.parts() == parts
 
 
-@pytest.mark.parametrize("text", ["expert", "true", "1,linear"])
+@pytest.mark.parametrize("text", ["expert", "true", "1,linear", "0,layers"])
 def test_another_value_stops_the_engine(monkeypatch, text):
     monkeypatch.setenv("MOEYARD_VLLM", text)
     with pytest.raises(ValueError, match="it takes 1, 0, or a list of experts, attention"):

@@ -11,6 +11,7 @@ from small_checkpoints import assert_matches, distance, generating, random_model
 pytestmark = pytest.mark.vllm
 two_ranks = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
 ONLINE = {"quantization": "online", "quantization_config": {"moe": {"weight": "mxfp4", "activation": None}}}
+LAYERS, COUNTING = {"MOEYARD_VLLM": "1,layers"}, {"worker_extension_cls": "vllm_counting.Counting"}
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +35,35 @@ def test_one_rank_with_chunks_a_cached_prefix_and_a_reload(launch, deepseek, tmp
     for model, outputs in ((deepseek, first), (deepseek, again), (other, after)):
         assert_matches(model, outputs)
     assert distance(after, replayed(deepseek, after)) > 10 * distance(after, replayed(other, after))
+
+
+def test_whole_layers_with_chunks_a_cached_prefix_and_a_reload(launch, tmp_path):
+    """As in Moonlight: no query latent, and only the experts are quantized."""
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 256}
+    settings = {"q_lora_rank": None, "rope_parameters": yarn | {"mscale": 1.0, "mscale_all_dim": 0.7}}
+    model, other = (random_model("deepseek_v3", seed, **settings) for seed in (0, 1))
+    for name, tensor in other.state_dict().items():
+        if "norm" in name:
+            tensor.uniform_(0.5, 1.5)
+    step = generating(3, 41, 150)
+    steps = [step, step, {"reload": str(save(other, tmp_path / "other"))}, step]
+    options = ONLINE | COUNTING | {"max_num_batched_tokens": 64}
+    result = launch(save(model, tmp_path / "model"), steps, LAYERS, **options)()
+    assert "linear in 15 layers (bf16 as stored, 16-bit activations); layers in 3 layers (decode" in result["line"]
+    assert {call["tokens"] for call in result["layer_calls"][0]} >= {1, 2}
+    first, again, after = result["outputs"]
+    assert again[2]["cached"] == 128
+    for each, outputs in ((model, first), (model, again), (other, after)):
+        assert_matches(each, outputs)
+
+
+@pytest.mark.skipif(0 < torch.cuda.device_count() < 4, reason="needs four GPUs, or none")
+def test_whole_layers_in_block_fp8_on_two_stages_of_two_ranks(launch, tmp_path):
+    model = random_model("deepseek_v3", intermediate_size=512, moe_intermediate_size=256)
+    options = COUNTING | {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+    result = launch(save(model, tmp_path / "model", "fp8", "fp8_block"), [generating(5, 40)], LAYERS, **options)()
+    assert len(result["layer_calls"]) == 4 and all(len(calls) >= 10 for calls in result["layer_calls"])
+    assert_matches(model, *result["outputs"])
 
 
 @two_ranks
@@ -76,10 +106,12 @@ def test_two_ranks_share_the_experts_in_a_spawned_engine(launch, deepseek, tmp_p
 
 
 @two_ranks
-def test_two_pipeline_stages_in_float16(launch, deepseek, tmp_path):
+def test_two_pipeline_stages_in_float16_which_layers_declines(launch, deepseek, tmp_path):
     folder = save(deepseek, tmp_path / "model", "compressed-tensors")
-    result = launch(folder, [generating(5, 70)], pipeline_parallel_size=2, dtype="float16")()
+    result = launch(folder, [generating(5, 70)], LAYERS, pipeline_parallel_size=2, dtype="float16", **COUNTING)()
     assert result["log"].count("serves experts in 1 layer (mxfp4") == 2
+    assert result["log"].count("(vLLM rescales the residual in float16)") == 2
+    assert result["layer_calls"] == [[], []]
     assert_matches(deepseek, *result["outputs"])
 
 

@@ -52,6 +52,8 @@ def main(job_file, result_file):
     }
     if counts_kernels:
         result["kernels"] = {"ready": ready, "after": engine.collective_rpc(kernels_loaded)}
+    if "worker_extension_cls" in job["engine"]:
+        result["layer_calls"] = engine.collective_rpc("decoder_layer_calls")  # for each worker
     if not job["engine"].get("disable_log_stats", True):
         result["metrics"] = {each.name: each.value for each in engine.get_metrics() if hasattr(each, "value")}
     Path(result_file).write_text(json.dumps(result))

@@ -1,5 +1,6 @@
 """One side of the benchmark: a vLLM engine with random weights, in a process of its own."""
 
+import functools
 import math
 import os
 import random
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 
+from moeyard.integrations.vllm import switch
 from moeyard.integrations.vllm.wrapping import around
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.checks import FLOAT_DTYPES
@@ -26,12 +28,12 @@ _ENVIRONMENT = {
 }
 
 
-def serve(pipe: Connection, switch: str, options: dict[str, Any], log_file: Path) -> None:
+def serve(pipe: Connection, parts: str, options: dict[str, Any], log_file: Path) -> None:
     """Answers each (method, arguments) with the result of that method of the Engine."""
     with log_file.open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-    os.environ.update(_ENVIRONMENT, MOEYARD_VLLM=switch)
+    os.environ.update(_ENVIRONMENT, MOEYARD_VLLM=parts)
     engine = Engine(options)
     while True:
         method, arguments = pipe.recv()
@@ -44,7 +46,9 @@ class Engine:
 
         _fix_the_scales()
         self._llm = LLM(load_format="dummy", skip_tokenizer_init=True, **options)
-        self._llm.apply_model(_spread_the_routing)
+        self._llm.apply_model(functools.partial(_spread_the_routing, dtype=self._llm.model_config.dtype))
+        if "layers" in switch.parts():
+            self._llm.apply_model(_refresh_our_layers)
         self._vocabulary = self._llm.model_config.get_vocab_size()
 
     def likeliest(self, context: int) -> list[dict[int, float]]:
@@ -102,6 +106,8 @@ def _fix_the_scales() -> None:
         original(loader, model, config)
         scale = _GAIN / (_RANDOM_E4M3_SIZE * math.sqrt(config.get_hidden_size()))
         for name, weight in model.named_parameters():
+            if name.endswith(".gate.weight"):
+                weight.data.copy_(weight.to(config.dtype))  # as in a checkpoint, where vLLM widens the router
             method = getattr(model.get_submodule(name.rpartition(".")[0]), "quant_method", None)
             if method is None or method.uses_meta_device:  # or its scales are those of its own values
                 continue
@@ -112,7 +118,7 @@ def _fix_the_scales() -> None:
 
 
 @torch.no_grad()
-def _spread_the_routing(model: torch.nn.Module) -> None:
+def _spread_the_routing(model: torch.nn.Module, dtype: torch.dtype) -> None:
     """vLLM's dummy weights send every token to the same experts, which no real model does."""
     for seed, (name, weight) in enumerate(sorted(_shared_by_both_sides(model).items())):
         generator = torch.Generator(weight.device).manual_seed(seed)
@@ -122,6 +128,15 @@ def _spread_the_routing(model: torch.nn.Module) -> None:
             weight.zero_()
         else:
             weight.normal_(std=100 if "embed_tokens" in name else 0.02, generator=generator)
+            weight.copy_(weight.to(dtype))  # a router in float32 has a checkpoint's 16 bits
+
+
+def _refresh_our_layers(model: torch.nn.Module) -> None:
+    """They hold a copy of each router, which follows a reload but not a write to its parameter."""
+    from moeyard.integrations.vllm import layers
+
+    for module in model.modules():
+        layers.refresh(module)
 
 
 def _shared_by_both_sides(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -133,13 +148,14 @@ def _bytes_read(model: torch.nn.Module, batch: int, context: int) -> float:
     """What a step must read: the weights, of the experts those that even routing reaches, and the cache."""
     total, seen = 0.0, set()
     for name, layer in model.named_modules():
-        share = 0.0 if "embed_tokens" in name else 1.0
+        is_absorbed = getattr(layer, "is_mla_kv_b_proj", False)  # its attention layer has what a step reads
+        share = 0.0 if "embed_tokens" in name or is_absorbed else 1.0
         if hasattr(layer, "global_num_experts"):
             share = 1 - (1 - layer.top_k / layer.global_num_experts) ** batch
         for weight in layer.parameters(recurse=False):
             if share and (address := weight.untyped_storage().data_ptr()) not in seen:
                 seen.add(address)
-                total += share * weight.nbytes
+                total += share * weight.untyped_storage().nbytes()
         if isinstance(cache := getattr(layer, "kv_cache", None), torch.Tensor):
             token_bytes = cache[0].nbytes / cache.shape[-2]  # a page has its tokens on that axis
             total += batch * min(context, layer.sliding_window or context) * token_bytes

@@ -59,6 +59,7 @@ def backend_for(
 class DecodeMetadata(MLACommonDecodeMetadata):
     qo_indptr: torch.Tensor | None = None  # only where the requests differ in their counts of queries
     max_queries: int | None = None
+    is_for_full_graph: bool = False  # its capture, or the warm-up before that
 
 
 class MoeyardMLAMetadataBuilder(MLACommonMetadataBuilder):
@@ -68,6 +69,12 @@ class MoeyardMLAMetadataBuilder(MLACommonMetadataBuilder):
 
     def update_draft_decode_metadata(self, metadata: Any) -> None:
         """Nothing is derived from the lengths: the kernels read vLLM's own tensors."""
+
+    def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> Any:
+        metadata = super().build_for_cudagraph_capture(common_attn_metadata)
+        if metadata.decode is not None:
+            metadata.decode.is_for_full_graph = True
+        return metadata
 
     def _build_decode(
         self,
@@ -108,19 +115,24 @@ class MoeyardMLAImpl(MLACommonImpl):
     def attend(self, q: Any, cache: torch.Tensor, step: DecodeMetadata, scale: torch.Tensor) -> torch.Tensor:
         out, _ = mla_decode(
             q,
-            self._typed(cache),
+            self.typed(cache),
             step.block_table,
             step.seq_lens,
             softmax_scale=self.scale,
-            qo_indptr=step.qo_indptr,
-            max_queries=step.max_queries,
-            kv_scale=scale if self.has_fp8_cache else None,
             latent_dim=self.kv_lora_rank,
-            # A graph cannot know the lengths that it will meet, and eager steps then share its kernels.
-            expected_context=self._model_config.max_model_len,
             batch_invariant=self._batch_invariant,
+            **self.options(step, scale),
         )
         return out
+
+    def options(self, step: DecodeMetadata, scale: torch.Tensor) -> dict[str, Any]:
+        return {
+            "qo_indptr": step.qo_indptr,
+            "max_queries": step.max_queries,
+            "kv_scale": scale if self.has_fp8_cache else None,
+            # A graph cannot know the lengths that it will meet, and eager steps then share its kernels.
+            "expected_context": self._model_config.max_model_len,
+        }
 
     def do_kv_cache_update(
         self,
@@ -138,9 +150,9 @@ class MoeyardMLAImpl(MLACommonImpl):
         if len(latent) > len(slots):  # the activations are padded to a graph's size
             latent, rope = latent[: len(slots)], rope[: len(slots)]
         kv_scale = scale if self.has_fp8_cache else None
-        mla_append(self._typed(cache), latent, rope.squeeze(1), slots, kv_scale=kv_scale)
+        mla_append(self.typed(cache), latent, rope.squeeze(1), slots, kv_scale=kv_scale)
 
-    def _typed(self, cache: torch.Tensor) -> torch.Tensor:
+    def typed(self, cache: torch.Tensor) -> torch.Tensor:
         return cache.view(torch.float8_e4m3fn) if self.has_fp8_cache else cache
 
 

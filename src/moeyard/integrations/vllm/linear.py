@@ -16,9 +16,9 @@ from vllm.model_executor.parameter import (
 from vllm.model_executor.utils import copy_weight_
 from vllm.utils.torch_utils import direct_register_custom_op
 
-from moeyard import gemm, quantize
-from moeyard.formats.numbers import MX_BLOCK
-from moeyard.integrations.vllm.matrix import Matrix, checked, rounded_rows, with_columns
+from moeyard import PackedWeight, gemm, quantize
+from moeyard.formats.numbers import HALF_FORMATS, MX_BLOCK
+from moeyard.integrations.vllm.matrix import Matrix, checked, join_rows, rounded_rows, with_columns
 from moeyard.integrations.vllm.schemes import scheme_of
 from moeyard.integrations.vllm.serving import Serving
 from moeyard.integrations.vllm.storage import Scheme
@@ -32,6 +32,26 @@ _by_address: "weakref.WeakValueDictionary[int, MoeyardLinearMethod]" = weakref.W
 
 def method_for(serving: Serving, config: Any, layer: Any) -> "MoeyardLinearMethod":
     return MoeyardLinearMethod(scheme_of(serving, config, layer, layer.prefix))
+
+
+def take_loaded(layer: Any) -> None:
+    """Packs a 16-bit layer that vLLM has loaded. Its reloads then come to our method."""
+    method = layer.quant_method = MoeyardLinearMethod(Scheme(HALF_FORMATS[layer.weight.dtype], None))
+    method._rows, method.columns = layer.weight.shape
+    method.matrix, method.padding = Matrix(method.scheme, [method._rows]), (0, 0)
+    method.process_weights_after_loading(layer)
+
+
+def joined(layers: list[Any]) -> PackedWeight:
+    """The rows of all these layers as one weight. From now on each layer's own weight is a part of that."""
+    if len(layers) == 1:
+        return layers[0].quant_method.matrix.packed
+    whole, parts = join_rows([layer.quant_method.matrix.packed for layer in layers])
+    for layer, part in zip(layers, parts, strict=True):
+        del _by_address[layer.weight.data_ptr()]
+        layer.quant_method.matrix.hold(layer, part)
+        _by_address[layer.weight.data_ptr()] = layer.quant_method
+    return whole
 
 
 @register_weight_loader_v2_supported_method
@@ -67,7 +87,7 @@ class MoeyardLinearMethod(LinearMethodBase):
         block = 1 if self.uses_meta_device else format.block or 1
         held = range(start - start % block, min(round_up(start + own, block), input_size))
         self.columns = round_up(len(held), MX_BLOCK)
-        self._padding = start - held.start, self.columns - (start - held.start) - own
+        self.padding = start - held.start, self.columns - (start - held.start) - own
         window = held if own % block and own < input_size else None
         for name, tensor in self.matrix.stored_tensors((), len(held), params_dtype).items():
             loader = attributes["weight_loader"]
@@ -88,8 +108,8 @@ class MoeyardLinearMethod(LinearMethodBase):
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         rows = x.reshape(-1, x.shape[-1])
-        if any(self._padding):
-            rows = torch.nn.functional.pad(rows, self._padding)
+        if any(self.padding):
+            rows = torch.nn.functional.pad(rows, self.padding)
         y = torch.ops.vllm.moeyard_linear(rows, layer.weight, bias, self._rows)
         return y.view(*x.shape[:-1], self._rows)
 

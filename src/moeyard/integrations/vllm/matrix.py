@@ -1,5 +1,6 @@
 """One weight of a vLLM layer: first the parameters that a checkpoint fills, and then its packed form."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,8 +9,10 @@ import torch
 
 from moeyard import PackedWeight, QuantizedTensor, pack_weight, quantize
 from moeyard.formats.elements import INT4
-from moeyard.formats.numbers import MX_BLOCK, decode_e8m0
+from moeyard.formats.numbers import MX_BLOCK, Format, decode_e8m0
 from moeyard.integrations.vllm.storage import SHAPE_NAME, Scheme
+from moeyard.matmul.layouts import STRIP_ROWS, Storage
+from moeyard.matmul.scale_range import ScaleRange
 from moeyard.matmul.weight import Weight
 from moeyard.runtime.arithmetic import round_up
 
@@ -67,21 +70,47 @@ class Matrix:
     def pack(self, layer: Any, weight: Weight) -> PackedWeight:
         """A reload writes in place, since graphs hold the addresses."""
         if self.packed is None:
-            self.packed = pack_weight(weight)
-        else:
-            self.packed.update(weight)
+            return self.hold(layer, pack_weight(weight))
+        self.packed.update(weight)
+        return self.hold(layer, self.packed)
+
+    def hold(self, layer: Any, packed: PackedWeight) -> PackedWeight:
+        """Its tensors take the place of the layer's parameters."""
+        self.packed = packed
         for name in (self._scheme.data_name, self._scheme.scale_name, *self._scheme.scalar_names):
             if hasattr(layer, self._prefix + name):
                 delattr(layer, self._prefix + name)
         # As parameters they are counted as weights, and load balancing moves their experts between ranks.
-        for name, tensor in zip(_PACKED_NAMES, self.packed.tensors, strict=False):
+        for name, tensor in zip(_PACKED_NAMES, packed.tensors, strict=False):
             if tensor.numel():
                 layer.register_parameter(self._prefix + name, torch.nn.Parameter(tensor, requires_grad=False))
-        return self.packed
+        return packed
 
     def _for_each_row(self, scalars: torch.Tensor, experts: torch.Size) -> torch.Tensor:
         by_part = scalars.reshape(*experts, len(self._parts), 1)
         return by_part.repeat_interleave(torch.tensor(self._parts, device=scalars.device), dim=-2)
+
+
+def can_join(upper_rows: int, upper: Format, lower: Format) -> bool:
+    """Every layout keeps whole strips and blocks of rows in their order, along each tensor's second axis."""
+    return upper is lower and upper_rows % math.lcm(STRIP_ROWS, upper.block_rows) == 0
+
+
+def join_rows(weights: Sequence[PackedWeight]) -> tuple[PackedWeight, list[PackedWeight]]:
+    """One weight with the rows of all, and each of them again as a view of it. Ask `can_join` first."""
+    first, scale_range = weights[0], functools.reduce(ScaleRange.union, [w.scale_range for w in weights])
+
+    def weight_of(rows: int, tensors: Sequence[torch.Tensor]) -> PackedWeight:
+        shape, (data, scales, tops, *factors) = torch.Size((rows, first.shape[1])), tensors
+        return PackedWeight(first.record, shape, first.layout, Storage(data, scales), tops, scale_range, *factors)
+
+    alike = list(zip(*(weight.tensors for weight in weights), strict=True))
+    whole = weight_of(sum(weight.shape[0] for weight in weights), [torch.cat(each, dim=1) for each in alike])
+    views = [
+        tensor.split([part.shape[1] for part in parts], dim=1)
+        for tensor, parts in zip(whole.tensors, alike, strict=True)
+    ]
+    return whole, [weight_of(weight.shape[0], own) for weight, *own in zip(weights, *views, strict=True)]
 
 
 def checked(

@@ -27,7 +27,7 @@ def log_start_up(serving: Serving, layers: list[Any]) -> None:
     served: Counter[tuple[str, str]] = Counter()
     left: Counter[tuple[str, str]] = Counter()
     for layer in layers:
-        for part, name, how, default_reason in _roles(layer):
+        for part, name, how, default_reason in (*_roles(layer), *_decoder_role(serving, layer)):
             if how:
                 served[part, how] += 1
             else:
@@ -69,6 +69,14 @@ def _roles(layer: Any) -> Iterator[tuple[str, str, str | None, str]]:
         yield "attention", layer.layer_name, None, "it is not MLA"
     elif isinstance(layer, AttentionLayerBase) and "Attention" in type(layer).__name__:  # not a bare cache
         yield "attention", "", None, "the model has its own attention layer"
+
+
+def _decoder_role(serving: Serving, layer: Any) -> Iterator[tuple[str, str, str | None, str]]:
+    """Each attention layer stands for its decoder layer."""
+    if "layers" in serving.parts and any(part == "attention" for part, *_ in _roles(layer)):
+        owners = (each for each in serving.decoders if any(own.cached is layer for own in each.blocks))
+        how, name = next(map(str, owners), None), getattr(layer, "layer_name", "")
+        yield "layers", name, how, "it is a draft's, or not of DeepSeek-V2's or V3's architecture"
 
 
 def _listed(counts: Counter[tuple[str, str]]) -> str:

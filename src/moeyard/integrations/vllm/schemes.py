@@ -61,16 +61,25 @@ def scheme_of(serving: Serving, config: Any, layer: Any, name: str) -> Scheme:
     )
     scheme = stored or wanted or Scheme(HALF_FORMATS[layer.params_dtype], None)
     columns = layer.input_size if is_linear else layer.moe_config.hidden_dim
-    engine, offload = serving.config, serving.config.offload_config
-    loader = engine.load_config.load_format
-    transfer = engine.weight_transfer_config and engine.weight_transfer_config.backend
     decline_if(
         {
             "the weights are quantized a second time": stored and wanted,
             f"rows of {columns} values end inside a block": stored and columns % scheme.record.column_step,
             # Its loader converts tensors only for layers with vLLM's own method for 16 bits.
             "the model runs transformers' code": not (stored or wanted)
-            and engine.model_config.using_transformers_backend(),
+            and serving.config.model_config.using_transformers_backend(),
+        }
+    )
+    check_weights_can_be_packed(serving.config)
+    return scheme._replace(batch_invariant=envs.VLLM_BATCH_INVARIANT)
+
+
+def check_weights_can_be_packed(engine: Any) -> None:
+    """Declines where the engine's config lets something else read or write a layer's parameters."""
+    loader, offload = engine.load_config.load_format, engine.offload_config
+    transfer = engine.weight_transfer_config and engine.weight_transfer_config.backend
+    decline_if(
+        {
             f"the load format is {loader}": loader in _KERNEL_LOADERS,
             f"weights are updated by {transfer}": transfer not in (None, *_LAYERWISE_TRANSFERS),
             "LoRA is on": engine.lora_config,
@@ -79,7 +88,6 @@ def scheme_of(serving: Serving, config: Any, layer: Any, name: str) -> Scheme:
             "a monokernel reads the weights": engine.kernel_config.monokernel,
         }
     )
-    return scheme._replace(batch_invariant=envs.VLLM_BATCH_INVARIANT)
 
 
 def _stored_and_wanted(

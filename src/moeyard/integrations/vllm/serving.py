@@ -24,6 +24,7 @@ class Serving:
     config: Any  # vLLM's
     reasons: dict[tuple[str, str], str] = field(default_factory=dict)  # by part and layer name
     exchanges: dict[tuple[int, int, int], ExpertParallel] = field(default_factory=dict)
+    decoders: list[Any] = field(default_factory=list)  # of the part `layers`
 
     def require(self, part: str) -> None:
         if part not in self.parts:

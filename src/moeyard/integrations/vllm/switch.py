@@ -4,7 +4,9 @@ import importlib.metadata
 
 from moeyard.runtime import settings
 
-PARTS = ("experts", "attention", "linear", "dispatch")
+DEFAULT_PARTS = ("experts", "attention", "linear", "dispatch")
+PARTS = (*DEFAULT_PARTS, "layers")
+_UNDER_LAYERS = {"experts", "attention", "linear"}  # they hold its weights and its cache
 SUPPORTED_RELEASE = "0.35"
 
 
@@ -17,8 +19,10 @@ def parse_parts(text: str, source: str) -> tuple[str, ...]:
     named = {item.strip().lower() for item in text.split(",")} - {""}
     if named <= {"0"}:
         return ()
-    if named == {"1"}:
-        return PARTS
+    if named - {"layers"} == {"1"}:
+        named = named - {"1"} | set(DEFAULT_PARTS)
+    if "layers" in named:
+        named |= _UNDER_LAYERS
     if unknown := named - set(PARTS):
         raise ValueError(f"{source} has {min(unknown)!r}; it takes 1, 0, or a list of {', '.join(PARTS)}")
     return tuple(part for part in PARTS if part in named)

@@ -1,19 +1,21 @@
 """Compiles and loads every kernel that a step can need, through the layers' own calls."""
 
+import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from vllm.v1.attention.backend import max_decode_query_len
 
-from moeyard import PackedWeight, precompile
+from moeyard import PackedWeight, precompile, quantize
 from moeyard.integrations.vllm.attention import DecodeMetadata, MoeyardMLAImpl
 from moeyard.integrations.vllm.experts import MoeyardMoEMethod
 from moeyard.integrations.vllm.linear import MOST_EXPECTED_ROWS, MoeyardLinearMethod
 from moeyard.integrations.vllm.matrix import rounded_rows
 from moeyard.integrations.vllm.serving import Serving
 from moeyard.integrations.vllm.sparse import MoeyardSparseImpl
+from moeyard.moe.holder import WeightHolder
 from moeyard.runtime.arithmetic import ceil_div
 
 _EVERY_COUNT_UP_TO = 512  # tokens. With several for each SM, more take no new kernel of sparse attention
@@ -46,6 +48,8 @@ def warm_attention(serving: Serving, layers: list[Any]) -> None:
             kinds.setdefault(kind, _attention_calls(serving, layer))
         elif isinstance(getattr(layer, "impl", None), MoeyardSparseImpl) and layer.indexer is not None:
             kinds.setdefault(("sparse", layer.kv_cache.dtype), _sparse_calls(serving, layer))
+    for decoder in serving.decoders:
+        kinds[decoder] = _decoder_calls(serving, decoder)
     _run(serving, kinds)
 
 
@@ -126,6 +130,41 @@ def _attention_calls(serving: Serving, layer: Any) -> Calls:
                 yield functools.partial(decode, requests, queries, False)
             if most_queries > 1:
                 yield functools.partial(decode, requests, queries, True)
+
+
+def _decoder_calls(serving: Serving, decoder: Any) -> Calls:
+    """With one query a request. `_attention_calls` has the kernels for more, and vLLM tries each graph."""
+    from moeyard.integrations.vllm import layers  # it imports vLLM's DeepSeek models
+
+    config, compilation = serving.config, serving.config.compilation_config
+    most_requests, most_tokens = config.scheduler_config.max_num_seqs, layers.MOST_EAGER_TOKENS
+    counts: Iterable[int] = range(1, most_requests * max_decode_query_len(config) + 1)
+    if layers.has_graphs(config):
+        batches = {min(size, most_requests) for size in compilation.decode_cudagraph_capture_request_sizes or ()}
+        counts = [requests * (1 + config.num_speculative_tokens) for requests in batches]
+        most_tokens = compilation.max_cudagraph_capture_size
+
+    def call(layer: Any, cached: Any, tokens: int) -> None:
+        cache = cached.kv_cache
+        zeros = functools.partial(torch.zeros, device=cache.device)
+        x, positions = zeros(tokens, len(layer.next_norm), dtype=cached.act_dtype), zeros(tokens, dtype=torch.int64)
+        decoder.first_norm(x)
+        decoder.first_norm(x, x)
+        table = zeros(tokens, ceil_div(config.model_config.max_model_len, cache.shape[1]), dtype=torch.int32)
+        step = layers.Step(cache, positions - 1, DecodeMetadata(table, zeros(tokens, dtype=torch.int32), None))
+        format = layer.attention.activation_format
+        layers.run_layer(layer, cached, x if format is None else quantize(x, format), x, positions, step)
+
+    for tokens in (count for count in counts if count <= most_tokens):
+        kinds = {}
+        for layer, own in zip(decoder.layers_for(tokens), decoder.blocks, strict=True):
+            weights = (each.packed for each in layer.modules() if isinstance(each, WeightHolder))
+            formats = layer.attention.activation_format, layer.out_format, own.cached.kv_cache.dtype
+            kinds[(*map(_kind_of, weights), *formats)] = layer, own.cached
+        for layer, cached in kinds.values():
+            alone = copy.copy(layer)  # a call may stop and start again, which the other ranks would not follow
+            alone.all_reduce = layer.all_reduce and (lambda rows: rows)
+            yield functools.partial(call, alone, cached, tokens)
 
 
 def _sparse_calls(serving: Serving, layer: Any) -> Calls:

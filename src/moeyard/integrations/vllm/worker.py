@@ -10,13 +10,17 @@ from moeyard.integrations.vllm.wrapping import around
 
 
 def attach_to_workers(parts: tuple[str, ...]) -> None:
-    # vLLM names its compiled graphs by these, and a graph of stock layers cannot serve ours.
-    envs.environment_variables["MOEYARD_VLLM"] = lambda: f"{moeyard.__version__} {','.join(parts)}"
+    _name_compiled_graphs(*parts)
 
     @around(WorkerBase, "__init__")
     def build_worker(original: Any, worker: Any, *args: Any, **kwargs: Any) -> None:
         original(worker, *args, **kwargs)
         _attach(worker, parts)
+
+
+def _name_compiled_graphs(*facts: str) -> None:
+    """vLLM names them by its variables, and a graph of stock layers cannot serve ours."""
+    envs.environment_variables["MOEYARD_VLLM"] = lambda: f"{moeyard.__version__} {','.join(facts)}"
 
 
 def _attach(worker: Any, parts: tuple[str, ...]) -> None:
@@ -31,6 +35,8 @@ def _attach(worker: Any, parts: tuple[str, ...]) -> None:
 
     @around(worker, "load_model")
     def load_model(original: Any, *args: Any, **kwargs: Any) -> None:
+        if "layers" in parts:
+            _take_decoder_layers(worker, serving)
         with hooks.taking_layers(serving):
             original(*args, **kwargs)
         serving.refuse_known_faults(layers())
@@ -41,3 +47,18 @@ def _attach(worker: Any, parts: tuple[str, ...]) -> None:
     def warm_up(original: Any) -> Any:
         warming.warm_attention(serving, layers())  # only now do the layers have their caches
         return original()
+
+
+def _take_decoder_layers(worker: Any, serving: Any) -> None:
+    """Right after the runner's load, where new tensors still go to the memory pool of the weights."""
+    from moeyard.integrations.vllm import layers
+    from moeyard.integrations.vllm.linear import MoeyardLinearMethod
+
+    @around(worker.model_runner, "load_model")
+    def load_model(original: Any, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        layers.take(serving, worker.get_model())
+        # Whether the 16-bit projections are now packed can follow from the weights, and not the config alone.
+        methods = [getattr(layer, "quant_method", None) for layer in worker.get_model().modules()]
+        packed = sum(isinstance(method, MoeyardLinearMethod) for method in methods)
+        _name_compiled_graphs(*serving.parts, f"{packed} packed")
