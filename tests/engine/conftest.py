@@ -70,7 +70,9 @@ def start_worker(tmp_path, environment):
         layers = importlib.import_module("vllm_layers")
         from small_checkpoints import small_config
 
-        def start_worker(stored=None, architecture="DeepseekV3ForCausalLM", **options):
+        def start_worker(stored=None, architecture="DeepseekV3ForCausalLM", folder=None, **options):
+            if folder:
+                return stack.enter_context(layers.Worker(folder, **options).loading())
             settings = {"quantization_config": stored} if stored else {}
             config = small_config("deepseek_v3", architectures=[architecture], dtype="bfloat16", **settings)
             config.save_pretrained(tmp_path)

@@ -49,7 +49,10 @@ def test_whole_layers_with_chunks_a_cached_prefix_and_a_reload(launch, tmp_path)
     steps = [step, step, {"reload": str(save(other, tmp_path / "other"))}, step]
     options = ONLINE | COUNTING | {"max_num_batched_tokens": 64}
     result = launch(save(model, tmp_path / "model"), steps, LAYERS, **options)()
-    assert "linear in 15 layers (bf16 as stored, 16-bit activations); layers in 3 layers (decode" in result["line"]
+    assert (
+        "linear in 15 layers (bf16 as stored, 16-bit activations); layers in 3 layers (decode"
+        in result["line"]
+    )
     assert {call["tokens"] for call in result["layer_calls"][0]} >= {1, 2}
     first, again, after = result["outputs"]
     assert again[2]["cached"] == 128
@@ -61,7 +64,9 @@ def test_whole_layers_with_chunks_a_cached_prefix_and_a_reload(launch, tmp_path)
 def test_whole_layers_in_block_fp8_on_two_stages_of_two_ranks(launch, tmp_path):
     model = random_model("deepseek_v3", intermediate_size=512, moe_intermediate_size=256)
     options = COUNTING | {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
-    result = launch(save(model, tmp_path / "model", "fp8", "fp8_block"), [generating(5, 40)], LAYERS, **options)()
+    result = launch(
+        save(model, tmp_path / "model", "fp8", "fp8_block"), [generating(5, 40)], LAYERS, **options
+    )()
     assert len(result["layer_calls"]) == 4 and all(len(calls) >= 10 for calls in result["layer_calls"])
     assert_matches(model, *result["outputs"])
 
@@ -108,7 +113,9 @@ def test_two_ranks_share_the_experts_in_a_spawned_engine(launch, deepseek, tmp_p
 @two_ranks
 def test_two_pipeline_stages_in_float16_which_layers_declines(launch, deepseek, tmp_path):
     folder = save(deepseek, tmp_path / "model", "compressed-tensors")
-    result = launch(folder, [generating(5, 70)], LAYERS, pipeline_parallel_size=2, dtype="float16", **COUNTING)()
+    result = launch(
+        folder, [generating(5, 70)], LAYERS, pipeline_parallel_size=2, dtype="float16", **COUNTING
+    )()
     assert result["log"].count("serves experts in 1 layer (mxfp4") == 2
     assert result["log"].count("(vLLM rescales the residual in float16)") == 2
     assert result["layer_calls"] == [[], []]

@@ -99,3 +99,30 @@ def test_a_request_has_the_same_bits_in_any_batch(launch, tmp_path):
     ]
     assert single["logprobs"] == outputs[5]["logprobs"]
     assert_matches(model, outputs)
+
+
+@pytest.mark.parametrize("case", [*CASES, "block fp8", "eager"])
+def test_whole_layers_are_as_close_to_float32_as_the_other_parts(launch, tmp_path, case):
+    """The plain case has no query latent, and its graphs must follow a reload."""
+    sizes = {"num_attention_heads": 16, "num_key_value_heads": 16, "moe_intermediate_size": 384}
+    sizes |= {"q_lora_rank": None} if case == "plain" else {}
+    stored, step = ("fp8", "fp8_block") if case == "block fp8" else (), generating(*LENGTHS)
+    models = [random_model("deepseek_v3", seed, **sizes) for seed in range(1 + (case == "plain"))]
+    folder, *others = (save(model, tmp_path / str(index), *stored) for index, model in enumerate(models))
+    if case == "mtp":
+        add_draft_layer(folder)
+    steps = [step, *(each for other in others for each in ({"reload": str(other)}, step))]
+    options = ({} if stored else MXFP4) | CASES.get(case, {}) | {"enforce_eager": case == "eager"}
+    counting = {"worker_extension_cls": "vllm_counting.Counting", "count_kernels": True}
+    waits = (
+        launch(folder, steps, {"MOEYARD_VLLM": "1,layers"}, **options, **counting),
+        launch(folder, steps, **options),
+    )
+    result, without = (wait() for wait in waits)
+    assert "layers in 3 layers (decode steps" in result["line"]
+    assert any(call["is_captured"] != (case == "eager") for call in result["layer_calls"][0])
+    assert result["kernels"]["after"] == result["kernels"]["ready"]
+    for model, *runs in zip(models, result["outputs"], without["outputs"], strict=True):
+        our_error, other_error = (distance(each, replayed(model, each)) for each in runs)
+        print(f"{case}: from float32: without layers {other_error:.4f}, with {our_error:.4f}")
+        assert our_error < 1.5 * other_error

@@ -61,6 +61,27 @@ FAMILIES = {
         "index_n_heads": 32,
         "indexer_rope_interleave": True,
     },
+    "deepseek_v2": {
+        "num_hidden_layers": 3,
+        "first_k_dense_replace": 1,
+        "intermediate_size": 384,
+        "moe_intermediate_size": 160,
+        "n_routed_experts": 8,
+        "num_key_value_heads": 4,
+        "q_lora_rank": None,
+        "n_group": 1,
+        "topk_group": 1,
+        "routed_scaling_factor": 2.0,
+    },
+    "glm4_moe_lite": {
+        "num_hidden_layers": 3,
+        "intermediate_size": 384,
+        "moe_intermediate_size": 128,
+        "n_routed_experts": 8,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 128,
+        "first_k_dense_replace": 1,
+    },
     "glm4_moe": {
         "num_hidden_layers": 3,
         "intermediate_size": 384,
@@ -230,7 +251,7 @@ def _router_margins(router, inputs):
     scores = inputs[0].flatten(0, -2).float() @ router.weight.float().T
     if hasattr(router, "e_score_correction_bias"):
         scores = 4 * (scores.sigmoid() + router.e_score_correction_bias)
-    else:
+    elif getattr(router, "bias", None) is not None:
         scores += router.bias
     best = scores.topk(COMMON["num_experts_per_tok"] + 1).values
     return best[:, -2] - best[:, -1]

@@ -34,7 +34,9 @@ def vllm(
             "as-configured. The default is mxfp4 unless the config is quantized."
         ),
     ] = None,
-    parts: Annotated[str, typer.Option(help="The value of MOEYARD_VLLM on our side, such as 1,layers.")] = "1",
+    parts: Annotated[
+        str, typer.Option(help="The value of MOEYARD_VLLM on our side, such as 1,layers.")
+    ] = "1",
     engine_options: Annotated[
         str, typer.Option(help='Options of vllm.LLM for both sides, as JSON: {"kv_cache_dtype": "fp8"}.')
     ] = "{}",

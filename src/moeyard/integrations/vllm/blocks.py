@@ -120,7 +120,11 @@ def check(layer: Any) -> None:
     for other in others:
         formats = (_scheme(each).record for each in (first, other))
         decline_if(
-            {"we cannot join q_proj and kv_a_proj_with_mqa": not can_join(first.output_size_per_partition, *formats)}
+            {
+                "we cannot join q_proj and kv_a_proj_with_mqa": not can_join(
+                    first.output_size_per_partition, *formats
+                )
+            }
         )
 
 
@@ -165,7 +169,8 @@ def _check_experts(mlp: Any, dtype: torch.dtype) -> None:
     is_grouped, has_bias = routed.topk_group != groups, gate.e_score_correction_bias is not None
     decline_if(
         {
-            f"we do not know what {router} does": router not in _PLAIN_ROUTERS or routed.custom_routing_function,
+            f"we do not know what {router} does": router not in _PLAIN_ROUTERS
+            or routed.custom_routing_function,
             "the router is quantized": not gate.is_unquantized or gate.weight.dim() != 2,
             "a projection has a bias": gate.bias is not None or routed.moe_config.has_bias,
             # vLLM counts a group's best two if there is a bias, and `route` does so unless it takes a softmax.
@@ -243,7 +248,9 @@ def _moe_block(norm: Any, mlp: Any) -> MoEBlock:
         shared=(_packed(shared[0]), _packed(shared[1])) if shared else None,
         activation_format=_common_format([routed, *shared], 1),
     )
-    decline_if({"the experts' activation is not the shared experts'": experts.activation != theirs.activation})
+    decline_if(
+        {"the experts' activation is not the shared experts'": experts.activation != theirs.activation}
+    )
     return MoEBlock(
         norm.weight,
         mlp.gate.weight.to(norm.weight.dtype),

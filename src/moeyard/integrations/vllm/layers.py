@@ -69,7 +69,11 @@ def has_graphs(config: Any) -> bool:
 
 
 def _check_engine(config: Any, model: Any) -> None:
-    parallel, compilation, dtype = config.parallel_config, config.compilation_config, config.model_config.dtype
+    parallel, compilation, dtype = (
+        config.parallel_config,
+        config.compilation_config,
+        config.model_config.dtype,
+    )
     check_weights_can_be_packed(config)
     decline_if(
         {
@@ -86,10 +90,6 @@ def _check_engine(config: Any, model: Any) -> None:
             # Beside a prefill a token takes vLLM's layers, which round elsewhere.
             "VLLM_BATCH_INVARIANT is set": envs.VLLM_BATCH_INVARIANT,
             "torch compiles the whole model": compilation.mode == CompilationMode.STOCK_TORCH_COMPILE,
-            "CUDA graphs are only piecewise": has_graphs(config)
-            and not compilation.cudagraph_mode.has_full_cudagraphs(),
-            # vLLM calls no connector from a full graph either.
-            "a KV connector follows each layer": config.kv_transfer_config and not has_graphs(config),
         }
     )
 
@@ -120,9 +120,12 @@ class Decoder:
         blocks.check_norms(*norms)
         self._first_norm = norms[0]
         self._replaced = list({module for each in (*theirs, norms[-1]) for module in each.modules()})
-        decline_if({"a module has a hook": self._has_hooks()})
+        if reason := self.why_idle():
+            raise Declined(reason)
 
-        all_reduce = tensor_model_parallel_all_reduce if config.parallel_config.tensor_parallel_size > 1 else None
+        all_reduce = (
+            tensor_model_parallel_all_reduce if config.parallel_config.tensor_parallel_size > 1 else None
+        )
         try:
             self.blocks = [blocks.Blocks(layer) for layer in theirs]
             self._layers = [self._chained(norms[1:], has_many, all_reduce) for has_many in (False, True)]
@@ -135,6 +138,18 @@ class Decoder:
         if has_graphs(self._config):
             return "decode steps in full CUDA graphs"
         return f"decode steps of up to {MOST_EAGER_TOKENS} tokens"
+
+    def why_idle(self) -> str | None:
+        """These can still change after the model has loaded."""
+        mode = self._config.compilation_config.cudagraph_mode
+        if has_graphs(self._config) and not mode.has_full_cudagraphs():
+            return "CUDA graphs are only piecewise"
+        if self._config.kv_transfer_config and not has_graphs(self._config):
+            return "a KV connector follows each layer"  # which it does in no full graph
+        for module in self._replaced:
+            if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+                return "a module has a hook"
+        return None
 
     def layers_for(self, tokens: int) -> list[DecoderLayer]:
         return self._layers[tokens > MOST_16_BIT_ROWS]
@@ -151,9 +166,13 @@ class Decoder:
         if (steps := self._steps(len(positions))) is None:
             return None
         if not get_pp_group().is_first_rank:
-            x, residual = self.first_norm(intermediate_tensors["hidden_states"], intermediate_tensors["residual"])
+            x, residual = self.first_norm(
+                intermediate_tensors["hidden_states"], intermediate_tensors["residual"]
+            )
         else:
-            x, residual = self.first_norm(model.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds)
+            x, residual = self.first_norm(
+                model.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
+            )
         wanted = getattr(model, "aux_hidden_state_layers", ())  # the residuals that an EAGLE-3 draft reads
         auxiliary = []
         for index, (layer, own) in enumerate(zip(self.layers_for(len(positions)), self.blocks, strict=True)):
@@ -166,7 +185,9 @@ class Decoder:
 
     def first_norm(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> tuple[Any, torch.Tensor]:
         norm, format = self._first_norm, self.layers_for(len(x))[0].attention.activation_format
-        result = rms_norm(x, norm.weight.data, eps=norm.variance_epsilon, residual=residual, out_format=format)
+        result = rms_norm(
+            x, norm.weight.data, eps=norm.variance_epsilon, residual=residual, out_format=format
+        )
         return (result, x) if residual is None else result
 
     def _chained(self, next_norms: list[Any], has_many: bool, all_reduce: Any) -> list[DecoderLayer]:
@@ -194,13 +215,7 @@ class Decoder:
             if not (metadata.decode.is_for_full_graph if is_captured else tokens <= MOST_EAGER_TOKENS):
                 return None
             steps.append(Step(cache, slots, metadata.decode))
-        return None if self._has_hooks() else steps
-
-    def _has_hooks(self) -> bool:
-        return any(
-            module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-            for module in self._replaced
-        )
+        return None if self.why_idle() else steps
 
 
 def run_layer(

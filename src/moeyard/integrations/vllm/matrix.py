@@ -102,7 +102,9 @@ def join_rows(weights: Sequence[PackedWeight]) -> tuple[PackedWeight, list[Packe
 
     def weight_of(rows: int, tensors: Sequence[torch.Tensor]) -> PackedWeight:
         shape, (data, scales, tops, *factors) = torch.Size((rows, first.shape[1])), tensors
-        return PackedWeight(first.record, shape, first.layout, Storage(data, scales), tops, scale_range, *factors)
+        return PackedWeight(
+            first.record, shape, first.layout, Storage(data, scales), tops, scale_range, *factors
+        )
 
     alike = list(zip(*(weight.tensors for weight in weights), strict=True))
     whole = weight_of(sum(weight.shape[0] for weight in weights), [torch.cat(each, dim=1) for each in alike])

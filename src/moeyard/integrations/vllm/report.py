@@ -42,6 +42,12 @@ def log_start_up(serving: Serving, layers: list[Any]) -> None:
         (_logger.info if served else _logger.warning)("%s", line)
 
 
+def log_idle_layers(serving: Serving) -> None:
+    for decoder in serving.decoders:
+        if reason := decoder.why_idle():
+            _logger.warning("%s", f"moeyard's part layers will take no step after all ({reason}).")
+
+
 def _roles(layer: Any) -> Iterator[tuple[str, str, str | None, str]]:
     """Each part that could serve the layer, its name, how we serve it, and the reason if none was noted."""
     method = getattr(layer, "quant_method", None)

@@ -140,18 +140,25 @@ def _decoder_calls(serving: Serving, decoder: Any) -> Calls:
     most_requests, most_tokens = config.scheduler_config.max_num_seqs, layers.MOST_EAGER_TOKENS
     counts: Iterable[int] = range(1, most_requests * max_decode_query_len(config) + 1)
     if layers.has_graphs(config):
-        batches = {min(size, most_requests) for size in compilation.decode_cudagraph_capture_request_sizes or ()}
+        batches = {
+            min(size, most_requests) for size in compilation.decode_cudagraph_capture_request_sizes or ()
+        }
         counts = [requests * (1 + config.num_speculative_tokens) for requests in batches]
         most_tokens = compilation.max_cudagraph_capture_size
 
     def call(layer: Any, cached: Any, tokens: int) -> None:
         cache = cached.kv_cache
         zeros = functools.partial(torch.zeros, device=cache.device)
-        x, positions = zeros(tokens, len(layer.next_norm), dtype=cached.act_dtype), zeros(tokens, dtype=torch.int64)
+        x, positions = (
+            zeros(tokens, len(layer.next_norm), dtype=cached.act_dtype),
+            zeros(tokens, dtype=torch.int64),
+        )
         decoder.first_norm(x)
         decoder.first_norm(x, x)
         table = zeros(tokens, ceil_div(config.model_config.max_model_len, cache.shape[1]), dtype=torch.int32)
-        step = layers.Step(cache, positions - 1, DecodeMetadata(table, zeros(tokens, dtype=torch.int32), None))
+        step = layers.Step(
+            cache, positions - 1, DecodeMetadata(table, zeros(tokens, dtype=torch.int32), None)
+        )
         format = layer.attention.activation_format
         layers.run_layer(layer, cached, x if format is None else quantize(x, format), x, positions, step)
 
@@ -162,7 +169,9 @@ def _decoder_calls(serving: Serving, decoder: Any) -> Calls:
             formats = layer.attention.activation_format, layer.out_format, own.cached.kv_cache.dtype
             kinds[(*map(_kind_of, weights), *formats)] = layer, own.cached
         for layer, cached in kinds.values():
-            alone = copy.copy(layer)  # a call may stop and start again, which the other ranks would not follow
+            alone = copy.copy(
+                layer
+            )  # a call may stop and start again, which the other ranks would not follow
             alone.all_reduce = layer.all_reduce and (lambda rows: rows)
             yield functools.partial(call, alone, cached, tokens)
 

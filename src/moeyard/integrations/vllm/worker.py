@@ -46,6 +46,7 @@ def _attach(worker: Any, parts: tuple[str, ...]) -> None:
     @around(worker, "compile_or_warm_up_model")
     def warm_up(original: Any) -> Any:
         warming.warm_attention(serving, layers())  # only now do the layers have their caches
+        report.log_idle_layers(serving)
         return original()
 
 
