@@ -6,7 +6,15 @@ import json
 import pytest
 import torch
 from huggingface_hub import snapshot_download
-from small_checkpoints import assert_matches, distance, generating, random_model, replayed, save
+from small_checkpoints import (
+    add_draft_layer,
+    assert_matches,
+    distance,
+    generating,
+    random_model,
+    replayed,
+    save,
+)
 
 pytestmark = pytest.mark.vllm
 two_ranks = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
@@ -37,7 +45,7 @@ def test_one_rank_with_chunks_a_cached_prefix_and_a_reload(launch, deepseek, tmp
     assert distance(after, replayed(deepseek, after)) > 10 * distance(after, replayed(other, after))
 
 
-def test_whole_layers_with_chunks_a_cached_prefix_and_a_reload(launch, tmp_path):
+def test_whole_layers_with_a_draft_chunks_a_cached_prefix_and_a_reload(launch, tmp_path):
     """As in Moonlight: no query latent, and only the experts are quantized."""
     yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 256}
     settings = {"q_lora_rank": None, "rope_parameters": yarn | {"mscale": 1.0, "mscale_all_dim": 0.7}}
@@ -47,15 +55,18 @@ def test_whole_layers_with_chunks_a_cached_prefix_and_a_reload(launch, tmp_path)
             tensor.uniform_(0.5, 1.5)
     step = generating(3, 41, 150)
     steps = [step, step, {"reload": str(save(other, tmp_path / "other"))}, step]
-    options = ONLINE | COUNTING | {"max_num_batched_tokens": 64}
-    result = launch(save(model, tmp_path / "model"), steps, LAYERS, **options)()
+    options = ONLINE | COUNTING | {"max_num_batched_tokens": 64, "enforce_eager": False}
+    options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 2}
+    add_draft_layer(folder := save(model, tmp_path / "model"))
+    result = launch(folder, steps, LAYERS, **options)()
     assert (
         "linear in 15 layers (bf16 as stored, 16-bit activations); layers in 3 layers (decode"
         in result["line"]
     )
-    assert {call["tokens"] for call in result["layer_calls"][0]} >= {1, 2}
+    assert {call["tokens"] for call in result["layer_calls"][0]} >= {3, 6}
+    assert "layers in 1 layer (it is a draft's" in result["line"]
     first, again, after = result["outputs"]
-    assert again[2]["cached"] == 128
+    assert again[2]["cached"] >= 64
     for each, outputs in ((model, first), (model, again), (other, after)):
         assert_matches(each, outputs)
 

@@ -129,8 +129,8 @@ def test_with_graphs_only_a_full_graphs_steps_are_ours(load, calls, monkeypatch)
     stepper.config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
     stepper.step([[1], [2]])
     assert not calls
-    stepper.step([[1], [2]], padding=2, for_full_graph=True)
-    assert len(calls) == 3
+    rows = stepper.step([[1], [2]], padding=2, for_full_graph=True)
+    assert len(calls) == 3 and rows.any(dim=1).tolist() == [True, True, False, False]
 
     from moeyard.integrations.vllm import report
 

@@ -151,7 +151,7 @@ def test_the_last_ranks_linear_layers_hold_the_stored_values(start_worker, monke
             )
             expected = torch.cat(share(*(values for _, values in found.values())))
             packed = layer.quant_method.matrix.packed
-            first = layer.quant_method._padding[0]
+            first = layer.quant_method.padding[0]
             assert torch.equal(values_of(packed)[:, first : first + expected.shape[1]], expected)
             assert format != "fp8_block" or packed.format == block_format
             # MLA gets its absorbed weights this way, from as many rows as the layer has columns.

@@ -64,6 +64,9 @@ class Stepper:
         builder = MoeyardMLAMetadataBuilder(spec, names, self.config, torch.device("cpu"))
         metadata = builder.build_for_cudagraph_capture(common) if for_full_graph else builder.build(0, common)
         with set_forward_context(
-            dict.fromkeys(names, metadata), self.config, slot_mapping=dict.fromkeys(names, slots)
+            dict.fromkeys(names, metadata),
+            self.config,
+            slot_mapping=dict.fromkeys(names, slots),
+            is_padding=slots < 0,
         ):
             return self.model(None, torch.tensor(positions + [0] * padding * most), inputs_embeds=embedded)

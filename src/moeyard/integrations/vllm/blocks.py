@@ -1,4 +1,4 @@
-"""Makes our blocks of the modules of one of vLLM's loaded DeepSeek layers. Both then read the same weights."""
+"""Makes our blocks from one of vLLM's loaded DeepSeek layers. Both then read the same weights."""
 
 import copy
 from collections.abc import Iterable
@@ -173,7 +173,7 @@ def _check_experts(mlp: Any, dtype: torch.dtype) -> None:
             or routed.custom_routing_function,
             "the router is quantized": not gate.is_unquantized or gate.weight.dim() != 2,
             "a projection has a bias": gate.bias is not None or routed.moe_config.has_bias,
-            # vLLM counts a group's best two if there is a bias, and `route` does so unless it takes a softmax.
+            # vLLM counts a group's best two if there is a bias, and `route` does unless it takes a softmax.
             "vLLM scores the experts' groups in another way": is_grouped
             and (has_bias == (routed.scoring_func == "softmax") or groups >= routed.global_num_experts),
         }

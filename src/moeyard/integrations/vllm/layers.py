@@ -14,6 +14,7 @@ from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.distributed import get_pp_group, tensor_model_parallel_all_reduce
 from vllm.forward_context import get_forward_context, is_forward_context_available
 from vllm.model_executor.layers.attention.attention import get_attention_context
+from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2Model
 from vllm.model_executor.models.glm4_moe_lite import Glm4MoeLiteModel
 from vllm.sequence import IntermediateTensors
@@ -69,11 +70,8 @@ def has_graphs(config: Any) -> bool:
 
 
 def _check_engine(config: Any, model: Any) -> None:
-    parallel, compilation, dtype = (
-        config.parallel_config,
-        config.compilation_config,
-        config.model_config.dtype,
-    )
+    parallel, compilation = config.parallel_config, config.compilation_config
+    dtype = config.model_config.dtype
     check_weights_can_be_packed(config)
     decline_if(
         {
@@ -170,9 +168,11 @@ class Decoder:
                 intermediate_tensors["hidden_states"], intermediate_tensors["residual"]
             )
         else:
-            x, residual = self.first_norm(
-                model.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
-            )
+            embedded = model.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
+            if has_graphs(self._config) and (is_padding := get_moe_padding_mask(len(embedded))) is not None:
+                # The blocks route padding rows too. As zeros they all read the same few experts.
+                embedded = embedded.masked_fill(is_padding[:, None], 0)
+            x, residual = self.first_norm(embedded)
         wanted = getattr(model, "aux_hidden_state_layers", ())  # the residuals that an EAGLE-3 draft reads
         auxiliary = []
         for index, (layer, own) in enumerate(zip(self.layers_for(len(positions)), self.blocks, strict=True)):
