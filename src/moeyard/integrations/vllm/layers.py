@@ -45,7 +45,8 @@ class Step(NamedTuple):
 def take(serving: Serving, loaded: torch.nn.Module) -> None:
     """All layers of a model are taken or none, since each ends with the norm of the next."""
     for model in loaded.modules():
-        if type(model) not in (DeepseekV2Model, Glm4MoeLiteModel):
+        model_class: Any = type(model)
+        if model_class not in (DeepseekV2Model, Glm4MoeLiteModel):
             continue
         try:
             _check_engine(serving.config, model)
@@ -55,7 +56,7 @@ def take(serving: Serving, loaded: torch.nn.Module) -> None:
             serving.reasons |= {("layers", name): str(reason) for name in names if name}
         else:
             serving.decoders.append(_decoders[model])
-            _hook(type(model))
+            _hook(model_class)
 
 
 def refresh(model: torch.nn.Module) -> None:
