@@ -3,6 +3,8 @@
 It is the algorithm of native/combine.cuh.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -11,6 +13,15 @@ from moeyard.ep.triton.protocol import COMBINE_EPOCH, UNCOMBINED, Link, base_of,
 from moeyard.formats.triton_encode import encode_row
 
 _TERMS_AT_ONCE = tl.constexpr(8)
+
+
+class _Sums(NamedTuple):
+    own_ids: tl.tensor
+    own_weights: tl.tensor
+    out: tl.tensor
+    out_weights: tl.tensor
+    tokens: tl.tensor
+    returns_weights: tl.tensor
 
 
 def combine(
@@ -46,16 +57,25 @@ def combine(
         tl.store(state + COMBINE_EPOCH, epoch, mask=is_last)
     if receives != 0:
         are_ready, outcome = protocol.wait_for_all(link, C.AT_READY_SIGNALS, epoch, returns_weights, True, C)
-        share, search = protocol.first_share(link, outcome, C)
-        while share >= 0:  # this program's, and any that others have handed over
-            if are_ready:
-                tl.store(state + UNCOMBINED, 0)
-                _sum_rows(link, own_ids, own_weights, out, tokens, share, C)
-                if returns_weights != 0:
-                    _sum_weights(link, own_ids, out_weights, tokens, share, C)
-            else:
-                _poison(out, out_weights, tokens, returns_weights, share, C)
+        sums = _Sums(own_ids, own_weights, out, out_weights, tokens, returns_weights)
+        has_own, search = protocol.own_share(link, outcome, C)
+        if has_own:
+            _receive(link, sums, are_ready, tl.program_id(0), C)
+        share, search = protocol.next_share(link, search, C)
+        while share >= 0:
+            _receive(link, sums, are_ready, share, C)
             share, search = protocol.next_share(link, search, C)
+
+
+@triton.jit
+def _receive(link: Link, sums: _Sums, are_ready: tl.tensor, share: tl.tensor, C: tl.constexpr) -> None:
+    if are_ready:
+        tl.store(protocol.state(link, C) + UNCOMBINED, 0)
+        _sum_rows(link, sums.own_ids, sums.own_weights, sums.out, sums.tokens, share, C)
+        if sums.returns_weights != 0:
+            _sum_weights(link, sums.own_ids, sums.out_weights, sums.tokens, share, C)
+    else:
+        _poison(sums.out, sums.out_weights, sums.tokens, sums.returns_weights, share, C)
 
 
 @triton.jit

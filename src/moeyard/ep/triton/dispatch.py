@@ -17,6 +17,20 @@ class _Routing(NamedTuple):
     are_int64: tl.tensor
     placement: tl.tensor  # its table, or 0 if the ids are slots already
     rank: tl.tensor
+    weights: tl.tensor
+    own_ids: tl.tensor  # this and the next are kept for combine
+    own_weights: tl.tensor
+
+
+class _Batch(NamedTuple):
+    x: tl.tensor
+    x_scales: tl.tensor
+    x_stride: tl.tensor
+    x_scales_stride: tl.tensor
+    tokens: tl.tensor
+    data_bytes: tl.tensor
+    scale_bytes: tl.tensor
+    quantizes: tl.tensor
 
 
 def dispatch(
@@ -45,19 +59,15 @@ def dispatch(
     C: tl.constexpr,
 ) -> None:
     link = Link(base, status, timeout_ns, patience_ns, rank)
-    routing = _Routing(ids, ids_are_int64, placement, rank)
+    routing = _Routing(ids, ids_are_int64, placement, rank, weights, own_ids, own_weights)
     state = protocol.state(link, C)
     protocol.start(link, C)
     epoch = tl.load(state + DISPATCH_EPOCH) + sends
-    pieces = tl.cdiv(tl.where(quantizes != 0, C.HIDDEN * C.X_BYTES, data_bytes), C.PIECE_BYTES)
-    items = tl.cdiv(tokens, C.TILE).to(tl.int64) * pieces
-    begin, end = protocol.share_of(items, tl.program_id(0))
-    first_tile, end_tile = rows.tiles_within(begin, end, pieces)
+    batch = _Batch(x, x_scales, x_stride, x_scales_stride, tokens, data_bytes, scale_bytes, quantizes)
 
     # Count. Program 0 has no tokens before its share, so it counts them all, for the peers.
     is_first = tl.program_id(0) == 0
-    counted = tl.where(is_first, tokens, tl.minimum(first_tile * C.TILE, tokens))
-    counts = _count_tokens(routing, counted, C)
+    counts = _count_tokens(routing, tl.where(is_first, tokens, _tokens_before(batch, tl.program_id(0), C)), C)
     if is_first & (sends != 0):
         _tell_counts(link, epoch, counts, C)
 
@@ -66,40 +76,19 @@ def dispatch(
     needs_all = (receives != 0) | (tl.load(state + UNCOMBINED) != 0)
     sent, is_sound, outcome = _wait_for_counts(link, epoch, tl.where(needs_all, C.WORLD, rank), C)
     lower = tl.sum(tl.where(tl.arange(0, sent.shape[0])[:, None] < rank, sent, 0), axis=0)
-    received = tl.sum(rows.column(sent, rank))
+    received, pads = tl.sum(rows.column(sent, rank)), (receives != 0) & is_sound
 
-    # Send this program's share, and any that others have handed over.
-    share, search = protocol.first_share(link, outcome, C)
-    first, shares, is_receiver = share, tl.full([], 0, tl.int32), tl.full([], 0, tl.int1)
+    # Send this program's share, and then any that others have handed over.
+    has_own, search = protocol.own_share(link, outcome, C)
+    if has_own & is_sound:
+        _send(link, routing, batch, tl.program_id(0), lower + tl.where(is_first, 0, counts), C)
+    shares, is_receiver = has_own.to(tl.int32), has_own & is_first
+    share, search = protocol.next_share(link, search, C)
     while share >= 0:
-        if (shares > 0) | (share != tl.program_id(0)):
-            begin, end = protocol.share_of(items, share)
-            first_tile, end_tile = rows.tiles_within(begin, end, pieces)
-            counts = _count_tokens(routing, tl.minimum(first_tile * C.TILE, tokens), C)
-        cursors = lower + tl.where(share == 0, 0, counts)
-        for tile in range(first_tile, tl.where(is_sound, end_tile, first_tile)):
-            token = tile * C.TILE + tl.arange(0, C.TILE)
-            token = tl.where(token < tokens, token, -1)
-            experts, is_bad = _read_ids(routing, token, C)
-            goes = _destinations(experts, C)
-            places = tl.where(goes != 0, cursors[None, :] + tl.cumsum(goes, axis=0) - 1, -1)
-            cursors += tl.sum(goes, axis=0)
-
-            theirs = base_of(link, tl.arange(0, C.RANKS), C)[None, :]
-            targets = rows.columns_of(rows.addresses(theirs + C.AT_DATA, places, data_bytes), C.WORLD)
-            scale_targets = rows.addresses(theirs + C.AT_SCALES, places, scale_bytes)
-            source = rows.addresses(x, token, x_stride)
-            first_piece, end_piece = rows.pieces_within(begin, end, tile, pieces)
-            if quantizes == 0:
-                rows.copy_pieces(source, targets, data_bytes, first_piece, end_piece, C)
-                scales = rows.addresses(x_scales, token, x_scales_stride)
-                rows.copy_scales(scales, scale_targets, tl.where(first_piece == 0, scale_bytes, 0))
-            elif C.WIRE_FORMAT != 0:
-                rows.quantize_pieces(source, targets, scale_targets, first_piece, end_piece, C)
-            if first_piece == 0:  # of the programs that split a tile, one sends its routing
-                tl.store(pointer(status, tl.int64) + 1 + tl.zeros(is_bad.shape, tl.int32), 1, mask=is_bad)
-                _send_routing(link, token, experts, places, weights, own_ids, own_weights, C)
-        if (receives != 0) & is_sound & (shares > 0):
+        if is_sound:
+            cursors = lower + _count_tokens(routing, _tokens_before(batch, share, C), C)
+            _send(link, routing, batch, share, cursors, C)
+        if pads:
             _pad(link, received, share, tl.num_programs(0), C)
         shares, is_receiver = shares + 1, is_receiver | (share == 0)
         share, search = protocol.next_share(link, search, C)
@@ -108,11 +97,57 @@ def dispatch(
         tl.store(state + DISPATCH_EPOCH, epoch, mask=is_receiver)
         tl.store(state + UNCOMBINED, 1, mask=is_receiver)
 
-    # Receive. The first share's padding has waited until now, so as not to hold up the signal.
-    if (receives != 0) & is_sound & (shares > 0):
-        _pad(link, received, first, tl.num_programs(0), C)
+    # Receive. The own share's padding has waited until now, so as not to hold up the signal.
+    if pads & has_own:
+        _pad(link, received, tl.program_id(0), tl.num_programs(0), C)
     if (receives != 0) & is_receiver:
         _receive(link, epoch, kind, received, is_sound, C)
+
+
+@triton.jit
+def _items_of(batch: _Batch, share: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Where a share begins and ends, counted in pieces of tiles; and the pieces of one tile."""
+    pieces = tl.cdiv(tl.where(batch.quantizes != 0, C.HIDDEN * C.X_BYTES, batch.data_bytes), C.PIECE_BYTES)
+    begin, end = protocol.share_of(tl.cdiv(batch.tokens, C.TILE).to(tl.int64) * pieces, share)
+    return begin, end, pieces
+
+
+@triton.jit
+def _tokens_before(batch: _Batch, share: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    begin, _, pieces = _items_of(batch, share, C)
+    return tl.minimum((begin // pieces).to(tl.int32) * C.TILE, batch.tokens)
+
+
+@triton.jit
+def _send(
+    link: Link, routing: _Routing, batch: _Batch, share: tl.tensor, cursors: tl.tensor, C: tl.constexpr
+) -> None:
+    """`cursors` has, for each rank, the place of the share's first row there."""
+    begin, end, pieces = _items_of(batch, share, C)
+    first_tile, end_tile = rows.tiles_within(begin, end, pieces)
+    for tile in range(first_tile, end_tile):
+        token = tile * C.TILE + tl.arange(0, C.TILE)
+        token = tl.where(token < batch.tokens, token, -1)
+        experts, is_bad = _read_ids(routing, token, C)
+        goes = _destinations(experts, C)
+        places = tl.where(goes != 0, cursors[None, :] + tl.cumsum(goes, axis=0) - 1, -1)
+        cursors += tl.sum(goes, axis=0)
+
+        # The rows go last, since copying them takes nearly all registers.
+        first_piece, end_piece = rows.pieces_within(begin, end, tile, pieces)
+        if first_piece == 0:  # of the programs that split a tile, one sends its routing
+            tl.store(pointer(link.status, tl.int64) + 1 + tl.zeros(is_bad.shape, tl.int32), 1, mask=is_bad)
+            _send_routing(link, routing, token, experts, places, C)
+        theirs = base_of(link, tl.arange(0, C.RANKS), C)[None, :]
+        targets = rows.columns_of(rows.addresses(theirs + C.AT_DATA, places, batch.data_bytes), C.WORLD)
+        scale_targets = rows.addresses(theirs + C.AT_SCALES, places, batch.scale_bytes)
+        source = rows.addresses(batch.x, token, batch.x_stride)
+        if batch.quantizes == 0:
+            scales = rows.addresses(batch.x_scales, token, batch.x_scales_stride)
+            rows.copy_scales(scales, scale_targets, tl.where(first_piece == 0, batch.scale_bytes, 0))
+            rows.copy_pieces(source, targets, batch.data_bytes, first_piece, end_piece, C)
+        elif C.WIRE_FORMAT != 0:
+            rows.quantize_pieces(source, targets, scale_targets, first_piece, end_piece, C)
 
 
 @triton.jit
@@ -188,27 +223,20 @@ def _wait_for_counts(
 
 @triton.jit
 def _send_routing(
-    link: Link,
-    token: tl.tensor,
-    experts: tl.tensor,
-    places: tl.tensor,
-    weights: tl.tensor,
-    own_ids: tl.tensor,
-    own_weights: tl.tensor,
-    C: tl.constexpr,
+    link: Link, routing: _Routing, token: tl.tensor, experts: tl.tensor, places: tl.tensor, C: tl.constexpr
 ) -> None:
     """Merges repeated ids, keeps the routing for combine, and sends it with the tokens."""
     k = tl.arange(0, C.CHOICES)[None, :]
     merged, is_first = tl.zeros(experts.shape, tl.float32), experts >= 0
     for other in tl.static_range(C.TOP_K):
         is_same = experts == rows.column(experts, other)[:, None]
-        weight = tl.load(pointer(weights, tl.float32) + token * C.TOP_K + other, mask=token >= 0)
+        weight = tl.load(pointer(routing.weights, tl.float32) + token * C.TOP_K + other, mask=token >= 0)
         merged += tl.where(is_same, weight[:, None], 0.0)
         is_first &= ~(is_same & (other < k))
     experts, merged = tl.where(is_first, experts, -1), tl.where(is_first, merged, 0.0)
     entry, exists = token[:, None] * C.TOP_K + k, (token >= 0)[:, None] & (k < C.TOP_K)
-    tl.store(pointer(own_ids, tl.int32) + entry, experts, mask=exists)
-    tl.store(pointer(own_weights, tl.float32) + entry, merged, mask=exists)
+    tl.store(pointer(routing.own_ids, tl.int32) + entry, experts, mask=exists)
+    tl.store(pointer(routing.own_weights, tl.float32) + entry, merged, mask=exists)
 
     rank, choice = tl.arange(0, C.RANKS)[None, :], tl.arange(0, C.CHOICES)
     theirs, origin = base_of(link, rank, C), link.rank * C.MAX_TOKENS + token[:, None]

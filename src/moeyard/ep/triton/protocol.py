@@ -103,7 +103,7 @@ def wait(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Returns the payloads of the `awaited` signals, false if any rank has given up, and an outcome.
 
-    The outcome is for `first_share`. The tensors have an element for every thread, so that the warps see
+    The outcome is for `own_share`. The tensors have an element for every thread, so that the warps see
     one verdict rather than one each.
     """
     began, census = _now_ns(), state(link, C) + _CENSUS
@@ -157,17 +157,20 @@ def wait_for_all(
 
 
 @triton.jit
-def first_share(link: Link, outcome: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The first share that this program does after its wait, or -1; and a `search` for `next_share`."""
+def own_share(link: Link, outcome: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Whether this program still has its own share after its wait, and a `search` for `next_share`.
+
+    Do that share outside the loop over the others'. Inside it, the same code is up to 16% slower.
+    """
+    search = tl.where(outcome == _STAYS, 0, tl.num_programs(0))
     if outcome == _KEEPS_SHARE:
-        share, search = tl.program_id(0), handover.keep_share(state(link, C) + _CENSUS, C)
-    else:
-        share, search = next_share(link, tl.where(outcome == _STAYS, 0, tl.num_programs(0)), C)
-    return share, search
+        search = handover.keep_share(state(link, C) + _CENSUS, C)
+    return outcome == _KEEPS_SHARE, search
 
 
 @triton.jit
 def next_share(link: Link, search: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A share that was handed over, or -1; and where the search goes on."""
     return handover.adopt(own_ints(link, C.AT_HANDED_OVER), search)
 
 
