@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from ep_rounds import AMBIENT_STATES
 from layer_checks import same_bits
 from transformers import DeepseekV3Config, DeepseekV3Model
 
@@ -11,6 +12,7 @@ import moeyard as my
 from moeyard.layers.samples import ATTENTION_LIMIT, FP8_ATTENTION_LIMIT, exact_attention, exact_moe
 from moeyard.layers.synthetic import SMALL, Batch, LayerWeights, empty_cache, random_norm, random_rows
 from moeyard.moe.samples import FP8_LAYER_LIMIT, LAYER_LIMIT
+from moeyard.runtime import memo
 from moeyard.runtime.accuracy import worst_row_error
 from moeyard.runtime.ops import OPS
 from moeyard.verify import sweep
@@ -242,6 +244,42 @@ def test_a_state_dict_carries_every_weight(device):
     second.load_state_dict(first.state_dict())
     assert same_bits([second(*call), copy.deepcopy(first)(*call)], [first(*call)] * 2)
     assert torch.equal(second.feed_forward.plain_router, first.feed_forward.plain_router)
+
+
+@pytest.mark.parametrize("state", AMBIENT_STATES)
+def test_a_layer_built_and_run_in_a_state_gives_the_usual_bits(device, state):
+    weights = LayerWeights.random(SMALL, device, dense="fp8_block", experts="nvfp4")
+    rows, batch = random_rows(2, 3, HIDDEN, device=device), Batch.random(SMALL, 3, 9, device)
+    cache, table = batch.kv.clone(), my.rope_table(9, 8, device=device)
+    expected = weights.layer()(*rows, *batch)
+    memo.forget()
+    with AMBIENT_STATES[state](device):
+        actual = weights.layer()(*rows.requires_grad_(), cache, *batch[1:])
+        assert torch.equal(my.rope_table(9, 8, device=device), table)
+    assert same_bits((actual, cache), (expected, batch.kv))
+    assert not any(each.requires_grad for each in (*actual, cache))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda moe: moe.register_forward_hook(lambda _, x, y: -y), "a forward hook"),
+        (lambda moe: moe.register_forward_pre_hook(lambda _, x: x), "a forward hook"),
+        (lambda moe: setattr(moe, "forward", lambda x, *_: x), "a forward of its own"),
+        (
+            lambda moe: setattr(moe, "__class__", type("Own", (my.MoE,), {"forward": id})),
+            "a forward of its own",
+        ),
+    ],
+)
+def test_a_change_to_the_experts_that_a_block_would_skip_is_refused(device, change, message):
+    weights = LayerWeights.random(SMALL, device)
+    block = weights.moe_block()
+    change(block.experts)
+    with pytest.raises(ValueError, match=message):
+        block(*random_rows(2, 3, HIDDEN, device=device))
+    with pytest.raises(ValueError, match=message):
+        my.MoEBlock(weights.norm, weights.router, block.experts, top_k=2)
 
 
 @pytest.mark.parametrize("format", [None, "fp8_group"])

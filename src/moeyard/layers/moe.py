@@ -153,12 +153,7 @@ class MoEBlock(Block):
         scale: float = 1.0,
     ) -> None:
         super().__init__()
-        if not isinstance(experts, MoE):
-            raise TypeError(f"experts is a {type(experts).__name__}; expected an MoE")
-        if experts.ep is not None:
-            raise ValueError(
-                "experts has an ep, which a block does not take; call rms_norm, route and the MoE"
-            )
+        _check_experts(experts)
         device = experts.down.packed.device
         check_tensor("norm", check_weight("norm", norm), shape=(experts.hidden,), device=device)
         check_int("stacked_shared", stacked_shared, least=0, most=experts.experts - 1)
@@ -192,8 +187,23 @@ class MoEBlock(Block):
 
     def description(self) -> Routed:
         weights = self.norm, self.plain_router, self.router.packed, self.bias
-        experts = self.experts.description()
+        experts = _check_experts(self.experts).description()  # hooks come and go
         return Routed(*weights, experts, self.top_k, self.rule, self.eps, experts.backend)
+
+
+def _check_experts(experts: object) -> MoE:
+    """A block takes the layer's weights and options, and never calls it."""
+    if not isinstance(experts, MoE):
+        raise TypeError(f"experts is a {type(experts).__name__}; expected an MoE")
+    if experts.ep is not None:
+        extra = "an ep"
+    elif experts._forward_hooks or experts._forward_pre_hooks:
+        extra = "a forward hook"
+    elif "forward" in vars(experts) or type(experts).forward is not MoE.forward:
+        extra = "a forward of its own"
+    else:
+        return experts
+    raise ValueError(f"experts has {extra}, which a block does not take; call rms_norm, route and the MoE")
 
 
 def _refresh_plain_router(block: MoEBlock, _: object) -> None:
