@@ -59,6 +59,14 @@ def test_sparse_prefill_gives_its_statistics_in_either_base(device):
     assert prefill(flash_mla, inputs.arguments, return_log2_lse=False)[1:] == (None, None)
 
 
+def test_indexer_topk_is_not_taken_for_use_legacy(device):
+    given = Inputs(Shape(4, 3, (20,), page_sizes=(1, 1)), device).arguments
+    with pytest.raises(ValueError, match="indexer_topk is not supported"):
+        flash_mla.flash_mla_sparse_fwd(
+            given["q"], given["kv"], given["indices"][:, None], 1.0, 512, None, None, 512
+        )
+
+
 @pytest.mark.hopper
 @pytest.mark.parametrize(
     ("call", "shape"),

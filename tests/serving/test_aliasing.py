@@ -12,6 +12,7 @@ from moeyard.runtime.aliasing import OutGuard
 from moeyard.runtime.checks import repeats_elements
 from moeyard.runtime.device import H100
 from moeyard.runtime.plan import Plan
+from moeyard.runtime.trees import tensors_in
 
 MEMORY = torch.arange(512, dtype=torch.int16)  # each element holds its own position
 axes = st.lists(st.tuples(st.integers(1, 4), st.integers(0, 24)), min_size=1, max_size=3)
@@ -66,6 +67,22 @@ def test_attention_over_its_own_queries(device, backend):
     assert torch.equal(out, expected) and torch.equal(lse, expected_lse)
 
 
+@pytest.mark.parametrize(
+    ("name", "place"),
+    [
+        ("sparse_mla", lambda q, out: q[..., :512]),
+        ("index_scores", lambda q, out: q.flatten(1).view(torch.float32)[:, : out.shape[1]]),
+        ("index_top_k", lambda q, out: q.flatten(1).view(torch.int32)[:, : out.shape[1]]),
+        ("top_k", lambda scores, out: scores.view(torch.int32)[:, : out.shape[1]]),
+    ],
+)
+def test_a_sparse_op_over_its_first_argument(device, calls, backend, name, place):
+    call = calls[name](device)
+    expected = tensors_in(call(backend=backend))[0]
+    out = place(call.args[0], expected)
+    assert tensors_in(call(out=out, backend=backend))[0] is out and torch.equal(out, expected)
+
+
 def test_a_layer_writes_over_its_tokens_without_a_copy(device, calls, monkeypatch):
     call = calls["moe with everything"](device)
     expected = call()
@@ -73,10 +90,12 @@ def test_a_layer_writes_over_its_tokens_without_a_copy(device, calls, monkeypatc
     assert torch.equal(call(out=call.args[0]), expected)
 
 
-@pytest.mark.parametrize("name", ["gemm", "mla_decode", "moe"])
+@pytest.mark.parametrize(
+    "name", ["gemm", "mla_decode", "sparse_mla", "index_scores", "index_top_k", "top_k", "moe"]
+)
 def test_rows_that_overlap_are_refused(device, calls, name):
     call = calls[name](device)
-    out = call()[0] if name == "mla_decode" else call()
+    out = tensors_in(call())[0]
     strides = (out.stride(0) // 2, *out.stride()[1:])
     with pytest.raises(ValueError, match=r"out has strides .* not overlap"):
         call(out=out.as_strided(out.shape, strides))

@@ -116,6 +116,8 @@ def flash_mla_sparse_fwd(
     Returns out [queries, heads, d_v], and each row's largest logit and its lse, [queries, heads]. Those two
     are natural logarithms; `return_log2_lse=True` puts them in base 2, and False leaves them out.
     """
+    if use_legacy not in (None, False, True):  # some builds of FlashMLA have indexer_topk in its place
+        raise ValueError(f"use_legacy is {use_legacy!r}; expected a bool. indexer_topk is not supported")
     queries = len(check_tensor("q", q, shape=("queries", "heads", "width")))
     out, lse, *max_logits = sparse_mla(
         q,
