@@ -49,6 +49,19 @@ def test_streams_the_text_as_it_is(saved):
     assert run("generate", folder, *PROMPT) == answer + "\n"
 
 
+def test_a_checkpoints_generation_settings_do_not_stop_it(saved):
+    folder, answer = saved
+    first = answer.split()[0]
+    settings = {"return_dict_in_generate": True, "do_sample": True, "num_return_sequences": 2}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    assert run("generate", folder, *PROMPT) == answer + "\n"
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+    tokenizer.add_tokens("abcdef")  # which transformers spells to learn how tokens join
+    tokenizer.save_pretrained(folder)
+    (folder / "generation_config.json").write_text(json.dumps({"stop_strings": [first]}))
+    assert run("generate", folder, *PROMPT) == first + "\n"
+
+
 def test_generates_from_what_quantize_wrote(saved, tmp_path):
     folder, answer = saved
     report = json.loads(run("quantize", folder, tmp_path / "out", "--json"))

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from recording import Recording
-from stepping import batch, typical_error
+from stepping import batch, cache_keyword, typical_error
 from typer.testing import CliRunner
 
 from moeyard.bench.generate import bytes_read, random_model
@@ -215,15 +215,35 @@ def test_a_cache_that_counts_on_the_host_falls_back(tiny_model, monkeypatch):
 def test_ranks_in_step_fall_back(tiny_model):
     model, (ids, mask) = patch(tiny_model("mixtral")), batch("cpu", 5)
     with (
-        mock.patch.object(model, "_sample", return_value=ids) as loop,
+        mock.patch.object(type(model), "_sample", return_value=ids) as loop,
         pytest.warns(RuntimeWarning, match=f"mixtral {EAGERLY}.*its ranks agree"),
     ):
         generate_in_graphs(model, ids, attention_mask=mask, max_new_tokens=2, synced_gpus=True)
     assert loop.call_args.kwargs["synced_gpus"]
 
 
-def test_a_setting_that_needs_transformers_loop_falls_back(tiny_model):
-    assert_falls_back(patch(tiny_model("mixtral")), "prefill_chunk_size", prefill_chunk_size=2)
+@pytest.mark.parametrize(
+    "setting",
+    [{"prefill_chunk_size": 2}, {"use_cache": False}, {"inputs_embeds": torch.ones(3, 5, 64).half()}],
+    ids=lambda setting: next(iter(setting)),
+)
+def test_a_setting_that_needs_transformers_loop_falls_back(tiny_model, setting):
+    assert_falls_back(patch(tiny_model("mixtral")), *setting, **setting)
+
+
+def test_a_cache_that_is_given_is_used(tiny_model):
+    model, (ids, mask) = patch(tiny_model("mixtral")), batch("cpu", 5)
+    given = {cache_keyword(model): (cache := transformers.DynamicCache(config=model.config))}
+    with pytest.warns(RuntimeWarning, match=f"{EAGERLY}.* is set"):
+        generate_in_graphs(model, ids, attention_mask=mask, max_new_tokens=2, **given)
+    assert cache.get_seq_length() == 6
+
+
+def test_another_kind_of_search_does_not_become_a_greedy_one(tiny_model):
+    model, (ids, mask) = patch(tiny_model("mixtral")), batch("cpu", 5)
+    model.generation_config.update(penalty_alpha=0.6, top_k=4)
+    with pytest.warns(RuntimeWarning, match="contrastive"), pytest.raises(ValueError, match="Contrastive"):
+        generate_in_graphs(model, ids, attention_mask=mask, max_new_tokens=2)
 
 
 @pytest.mark.skipif(V4_HAS_A_STATIC_CACHE, reason="this transformers has a static cache for deepseek_v4")

@@ -132,13 +132,16 @@ def complete(
     ids = prompt_ids.to(model.device)
     most_tokens = _most_tokens(model.config.get_text_config())
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    generate = partial(generate_in_graphs, model) if ids.is_cuda else partial(model.generate, num_beams=1)
+    eagerly = partial(model.generate, num_beams=1, return_dict_in_generate=False)
+    generate = partial(generate_in_graphs, model) if ids.is_cuda else eagerly
     with torch.inference_mode():
         out = generate(
             ids,
             attention_mask=torch.ones_like(ids),
             max_new_tokens=min(max_new_tokens, most_tokens - ids.shape[1]),
+            num_return_sequences=1,
             streamer=streamer,
+            tokenizer=tokenizer,  # for a generation config with stop_strings
             synced_gpus=sharded,  # a rank that has finished keeps serving its experts
             **sampling,
         )[0, ids.shape[1] :]
