@@ -342,3 +342,10 @@ def test_loads_onto_the_gpu(tiny_model, family, tmp_path, device):
     loaded = load(tmp_path, experts="mxfp4", dtype=torch.float16)
     expected, ids = patch(from_pretrained(tmp_path).to(device)), IDS.to(device)
     assert torch.equal(loaded.generate(ids, max_new_tokens=4), expected.generate(ids, max_new_tokens=4))
+
+
+def test_batch_invariant_without_packed_experts_is_reported(tiny_model, tmp_path):
+    tiny_model("mixtral").save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="batch_invariant is not applied") as caught:
+        load(tmp_path, batch_invariant=True, **OPTIONS)
+    assert caught[0].filename == __file__

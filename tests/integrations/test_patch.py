@@ -191,6 +191,7 @@ def test_training_keeps_its_gradients(tiny_model):
     [
         (lambda m: m.register_forward_hook(lambda _, x, y: -y), "has a forward hook"),
         (lambda m: prune.l1_unstructured(m, "down_proj", 0.5), "has a forward hook"),
+        (lambda m: parametrize.register_parametrization(m, "down_proj", Negated()), "has a parametrization"),
         (lambda m: setattr(m, "forward", lambda *inputs: inputs[0]), "has had its forward replaced"),
         (lambda m: setattr(m, "_apply_gate", lambda rows: rows), "has had its _apply_gate replaced"),
         (

@@ -67,9 +67,29 @@ def test_from_pretrained_reads_it_or_a_warning_says_not(tiny_model, family, tmp_
         assert torch.equal(read.get_parameter(name), model.get_parameter(name))
 
 
-def test_nvfp4_comes_with_a_warning(tiny_model, tmp_path):
-    with pytest.warns(UserWarning, match="from_pretrained would drop its experts' global scales"):
-        patch(tiny_model("mixtral"), experts="nvfp4").save_pretrained(tmp_path)
+@pytest.mark.parametrize(
+    ("name", "format", "fault"),
+    [
+        ("mixtral", "nvfp4", "drop its experts' global scales"),
+        ("granitemoe", "mxfp4", "fill its experts at random"),
+        ("gpt_oss", "int4", "fill its experts at random"),
+    ],
+)
+def test_from_pretrained_raises_where_it_would_misread(tiny_model, tmp_path, name, format, fault):
+    model = tiny_model(name)
+    model.save_pretrained(tmp_path / "plain")
+    with pytest.warns(UserWarning, match=fault):
+        write_quantized(open_checkpoint(tmp_path / "plain"), tmp_path / "quantized", format, model.device)
+    with pytest.warns(UserWarning, match=fault):
+        patch(model, experts=format).save_pretrained(tmp_path / "saved")
+    pytest.importorskip("compressed_tensors")
+    for folder in (tmp_path / "quantized", tmp_path / "saved"):
+        assert_loads_as(folder, model)
+        with pytest.raises(ValueError, match="open them with moeyard"):
+            transformers.AutoModelForCausalLM.from_pretrained(folder)
+    with pytest.warns(UserWarning, match="were converted"):
+        load(tmp_path / "saved", experts="fp16", **OPTIONS).save_pretrained(tmp_path / "saved")
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved").dtype == torch.float16
 
 
 @pytest.fixture
@@ -101,7 +121,7 @@ def test_each_layer_keeps_its_format(mixed, tmp_path):
 
 def save_as_a_state_dict(model, folder):
     """What `save_pretrained` wrote in release 0.1."""
-    type(model).__mro__[2].save_pretrained(model, folder)
+    type(model).__mro__[3].save_pretrained(model, folder)
     assert any(name.endswith("moe.down.data") for name in load_file(folder / "model.safetensors"))
 
 

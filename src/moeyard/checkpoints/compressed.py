@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from moeyard.checkpoints.config import ONLY_FOR_LOAD, WEIGHTS_KEY
 from moeyard.checkpoints.experts import ExpertWeights
 from moeyard.checkpoints.families import Family
 from moeyard.checkpoints.joining import split_rows, unstack
@@ -65,7 +66,8 @@ def expert_tensors(prefix: str, stems: Sequence[str], experts: ExpertWeights, fi
                 yield f"{prefix}{expert}.{stem}.bias", _copy(bias)
 
 
-def warn_if_transformers_misreads(family: Family, experts: Iterable[Format]) -> None:
+def guard_against_misreading(family: Family, experts: Iterable[Format]) -> dict[str, str]:
+    """The settings that stop from_pretrained, if it would read these experts wrongly. It then warns."""
     for record in set(experts):
         if family.always_stacked or record.has_global_scale:
             fault = (
@@ -74,7 +76,8 @@ def warn_if_transformers_misreads(family: Family, experts: Iterable[Format]) -> 
             warnings.warn(
                 f"open this checkpoint with moeyard's load: from_pretrained would {fault}", stacklevel=3
             )
-            return
+            return {WEIGHTS_KEY: ONLY_FOR_LOAD}
+    return {}
 
 
 def quantization_config(

@@ -12,6 +12,10 @@ ADAPTER_CONFIG = "adapter_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")  # the second is an older name
 WEIGHTS_KEY = "transformers_weights"  # names the weights' file or index, if that is not the usual one
+# Under that key it makes from_pretrained raise, with these words, where it would give a wrong model.
+ONLY_FOR_LOAD = (
+    "from_pretrained misreads these experts; open them with moeyard.integrations.transformers.load"
+)
 VERSION_KEY, VERSION = "moeyard_checkpoint_version", 1  # in the config of a checkpoint that we wrote
 
 # transformers builds something for each of these before it reads a weight.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from moeyard.checkpoints.config import CONFIG, WEIGHTS_KEY, Description
+from moeyard.checkpoints.config import CONFIG, ONLY_FOR_LOAD, WEIGHTS_KEY, Description
 from moeyard.checkpoints.encodings import Header
 from moeyard.checkpoints.json_files import CheckpointError, check_is_file, read_json
 
@@ -108,7 +108,7 @@ class Checkpoint(Description):
 def listing_names(description: Description) -> tuple[str, ...]:
     """The files that may hold or list the weights. As in transformers, the first that is there wins."""
     named = description.config.get(WEIGHTS_KEY)
-    if named is None:
+    if named in (None, ONLY_FOR_LOAD):
         return WEIGHTS, INDEX
     path = description.folder / CONFIG
     if not isinstance(named, str) or not named.endswith((".safetensors", ".safetensors.index.json")):

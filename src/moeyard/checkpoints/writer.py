@@ -16,8 +16,8 @@ from moeyard.checkpoints.atomic import whole_folder
 from moeyard.checkpoints.compressed import (
     ExpertRecords,
     expert_tensors,
+    guard_against_misreading,
     quantization_config,
-    warn_if_transformers_misreads,
 )
 from moeyard.checkpoints.config import (
     CONFIG,
@@ -78,12 +78,12 @@ def write_quantized(
         raise CheckpointError(source.folder, "it has no tensors named as experts' weights are")
     for sentence in contents.unapplied:
         warnings.warn(sentence, stacklevel=2)
-    warn_if_transformers_misreads(source.family, [rounding.record])
+    guard = guard_against_misreading(source.family, [rounding.record])
     try:
         with whole_folder(target, last=CONFIG) as folder:
             _copy_other_files(source.folder, folder)
             reports, records = _write_weights(contents, _Shards(folder), rounding, device, progress)
-            write_json(folder / CONFIG, _quantized_config(source.config, records))
+            write_json(folder / CONFIG, _quantized_config(source.config, records) | guard)
             return reports
     except FileExistsError:
         raise

@@ -10,6 +10,7 @@ from transformers.cache_utils import DynamicLayer, StaticLayer
 
 from moeyard.attention.cache.api import mla_append
 from moeyard.attention.decode.api import mla_decode
+from moeyard.integrations.transformers.ambient import refusing_backward, why_mixed_precision
 from moeyard.integrations.transformers.changes import (
     is_from,
     why_changed,
@@ -46,13 +47,16 @@ class PagedAttention:
             is_step = hidden.shape[1] == 1
             if is_step and getattr(cache, "moeyard_is_unpadded", False):
                 mask = None  # it hides only what lies past the cache's length
-            reason = self._why_unserved(cache, mask, kwargs)
+            reason = self._why_unserved(cache, mask, kwargs) or why_mixed_precision(self.module, hidden)
             if reason := reason or (self._why_cannot_absorb(mask) if is_step else None):
                 _warn_unserved(reason)
             else:
                 layer = self._paged_layer(cache, hidden.dtype)
                 if is_step:
-                    return self._decode(given, cache, layer, mask), None
+                    out, others = self._decode(given, cache, layer, mask), [None]
+                else:
+                    out, *others = type(self.module).forward(self.module, *args, **kwargs)
+                return refusing_backward(out, self.module, hidden), *others
         return type(self.module).forward(self.module, *args, **kwargs)
 
     def _why_unserved(self, cache: Any, mask: Any, options: dict[str, Any]) -> str | None:

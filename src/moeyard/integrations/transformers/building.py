@@ -98,7 +98,7 @@ def generation_config_of(described: Description) -> Any:
         try:
             settings = read_json(described.folder / name)
         except CheckpointError as error:
-            warnings.warn(f"{error}, so it is not used", stacklevel=3)
+            warnings.warn(f"{error}, so it is not used", stacklevel=4)
     try:
         if settings is None:
             name = CONFIG

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 from moeyard.attention.indexer.api import index_append, index_scores, index_top_k, top_k
 from moeyard.attention.indexer.arguments import SLOT_BYTES, WIDTH
+from moeyard.integrations.transformers.ambient import as_autocast
 from moeyard.runtime.arithmetic import ceil_div, round_up
 from moeyard.runtime.checks import ROW_ALIGNMENT
 
@@ -53,7 +54,7 @@ class TokenIndexer:
         weights = _projected_in_fp32(module.weights_proj, hidden) * (
             module.softmax_scale / module.n_heads**0.5
         )
-        return _widened(q.flatten(0, 1)), weights.flatten(0, 1), keys.squeeze(2)
+        return _widened(as_autocast(q).flatten(0, 1)), weights.flatten(0, 1), keys.squeeze(2)
 
     def _choose_by_counts(
         self, q: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor, counts: torch.Tensor, cache: Any
@@ -108,7 +109,7 @@ class CompressedScorer:
         index_append(cache, _widened(compressed_kv.flatten(0, 1).to(q.dtype)), slots.flatten())
         table = _numbered(batch, pages, q.device)
         operands = (
-            _widened(q.flatten(0, 1)),
+            _widened(as_autocast(q).flatten(0, 1)),
             weights.flatten(0, 1),
             cache,
             table,

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.utils import parametrize
 from transformers.activations import SiLUActivation
 
 from moeyard.checkpoints.contents import owners_of
@@ -137,6 +138,8 @@ def packed_layer(weights: ExpertWeights, activation: Activation, **options: Any)
 
 
 def _why_changed(module: Any) -> str | None:
+    if parametrize.is_parametrized(module):
+        return "has a parametrization"
     # device_map wraps `forward` only to move its inputs to where the weights are.
     is_placed = type(getattr(module, "_hf_hook", None)).__name__ == "AlignDevicesHook"
     if is_placed and is_from(type(module).forward, "transformers"):

@@ -22,6 +22,7 @@ from moeyard.ep.api import ExpertParallel
 from moeyard.ep.config import EPConfig
 from moeyard.formats.numbers import HALF_FORMATS, Format
 from moeyard.integrations.transformers import building
+from moeyard.integrations.transformers.ambient import default_modes
 from moeyard.integrations.transformers.attention import PagedAttention
 from moeyard.integrations.transformers.interface import Layout, activations_of, check_unchanged, sizes_of
 from moeyard.integrations.transformers.matching import Match, match
@@ -50,6 +51,7 @@ TOKENS_PER_DISPATCH = 256
 Progress = Callable[[int, int], object]
 
 
+@default_modes()
 def load(
     id_or_folder: str | os.PathLike[str],
     *,
@@ -85,9 +87,9 @@ def load(
     attentions = mla_modules(model, checkpoint.family)
     forwards = sparse_forwards(model, checkpoint.family, kv_cache, indexer)
     for sentence in matched.contents.unapplied:
-        warnings.warn(sentence, stacklevel=2)
+        warnings.warn(sentence, stacklevel=3)
     if matched.unused:
-        warnings.warn(f"the model has no place for these tensors: {some_of(matched.unused)}", stacklevel=2)
+        warnings.warn(f"the model has no place for these tensors: {some_of(matched.unused)}", stacklevel=3)
     loader = _Loader(checkpoint, model, rounding, activation_format, batch_invariant, where, dtype)
     with torch.no_grad():
         loader.fill(matched, group, progress or (lambda done, total: None))
@@ -96,12 +98,12 @@ def load(
     replace_forwards(forwards)
     teach_to_save(model)
     if loader.widened:
-        warnings.warn(f"these weights were rounded to {dtype}: {some_of(loader.widened)}", stacklevel=2)
+        warnings.warn(f"these weights were rounded to {dtype}: {some_of(loader.widened)}", stacklevel=3)
     if loader.conversion.squared_norm:
         warnings.warn(
             f"quantized experts were converted to {experts}, "
             f"with a relative L2 error of {loader.conversion.relative:.2%}",
-            stacklevel=2,
+            stacklevel=3,
         )
     return model.eval().requires_grad_(False)
 
@@ -138,6 +140,10 @@ class _Loader:
         }
         if self.activation_format is not None and not (packed or linears):
             raise self._needs_a_format("no quantized weights for activation_format to go with")
+        if self.batch_invariant and modules and not packed:
+            warnings.warn(
+                "batch_invariant is not applied, since the experts stay with transformers", stacklevel=4
+            )
         sharding = (
             None if group is None or not modules else self._sharding(group, next(iter(modules.values())))
         )

@@ -9,6 +9,7 @@ from moeyard.checkpoints.experts import ExpertWeights
 from moeyard.checkpoints.joining import split_rows, stack
 from moeyard.ep.api import ExpertParallel
 from moeyard.formats.tensor import QuantizedTensor
+from moeyard.integrations.transformers.ambient import as_autocast, refusing_backward
 from moeyard.integrations.transformers.interface import TENSOR_NAMES, Activation, Layout, packed_layer
 from moeyard.matmul.api import Activations, gemm, grouped_gemm
 from moeyard.matmul.weight import Weight, pack_weight
@@ -80,12 +81,19 @@ class PackedExperts(_Packed):
             raise RuntimeError(
                 "packed experts have no gradients; call model.eval(), or train the unpatched model"
             )
+        x = hidden_states
+        if x.dtype == torch.float32:  # as a norm gives it under autocast
+            x = as_autocast(x)
+        y = self._routed(x, top_k_index, top_k_weights).to(hidden_states.dtype)
+        return refusing_backward(y, self, hidden_states, top_k_weights)
+
+    def _routed(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         if self.sharding is None:
-            return self.moe(hidden_states, top_k_index, top_k_weights)
+            return self.moe(x, ids, weights)
         if self.is_first:
-            self.sharding.agree_on_rounds(len(hidden_states))
-        ids = top_k_index.masked_fill(top_k_index >= self.num_experts, -1)  # transformers' padding
-        pieces = (part.tensor_split(self.sharding.rounds) for part in (hidden_states, ids, top_k_weights))
+            self.sharding.agree_on_rounds(len(x))
+        ids = ids.masked_fill(ids >= self.num_experts, -1)  # transformers' padding
+        pieces = (part.tensor_split(self.sharding.rounds) for part in (x, ids, weights))
         return torch.cat([self.moe(*piece) for piece in zip(*pieces, strict=True)])
 
 
@@ -103,6 +111,9 @@ class PackedLinear(_Packed):
         self.matrix = WeightHolder(pack_weight(weight))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return refusing_backward(self._product(as_autocast(x)), self, x)
+
+    def _product(self, x: torch.Tensor) -> torch.Tensor:
         rows = x.reshape(-1, self.in_features)
         a, weight, expected = self._operand(rows), self.matrix.packed, self._expected_rows(len(rows))
         y = gemm(a, weight, bias=self.bias, out_dtype=x.dtype, expected_rows=expected)
@@ -121,7 +132,7 @@ class GroupedLinear(PackedLinear):
     def __init__(self, original: Any, weight: Weight, activation_format: str | None = None) -> None:
         super().__init__(original, stack(split_rows(weight, original.n_groups)), activation_format)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def _product(self, x: torch.Tensor) -> torch.Tensor:
         groups = x.shape[-2]
         rows = x.reshape(-1, groups, self.in_features).transpose(0, 1).contiguous()
         counts = torch.full((groups,), rows.shape[1], dtype=torch.int32, device=x.device)

@@ -8,6 +8,7 @@ from moeyard.checkpoints.experts import ExpertWeights
 from moeyard.checkpoints.families import Family
 from moeyard.checkpoints.rounding import Rounding, rounding_named, size_step
 from moeyard.formats.numbers import Format, check_pair, format_named
+from moeyard.integrations.transformers.ambient import default_modes
 from moeyard.integrations.transformers.attention import KV_CACHES, PagedAttention
 from moeyard.integrations.transformers.building import family_of_model
 from moeyard.integrations.transformers.interface import (
@@ -26,6 +27,7 @@ from moeyard.runtime.checks import HALF_DTYPES, check_choice
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
+@default_modes()
 def patch(
     model: Model,
     *,

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,17 +12,20 @@ from transformers import PreTrainedModel
 from moeyard.checkpoints.compressed import (
     ExpertRecords,
     expert_tensors,
+    guard_against_misreading,
     matrix_tensors,
     quantization_config,
-    warn_if_transformers_misreads,
 )
-from moeyard.checkpoints.config import VERSION, VERSION_KEY
+from moeyard.checkpoints.config import CONFIG, VERSION, VERSION_KEY
 from moeyard.checkpoints.contents import layer_number
 from moeyard.checkpoints.experts import ExpertWeights
 from moeyard.checkpoints.families import Family
 from moeyard.checkpoints.joining import join_rows, joined_record, split_rows, unstack
+from moeyard.checkpoints.json_files import read_json, write_json
 from moeyard.formats.numbers import Format
 from moeyard.formats.tensor import record_of
+from moeyard.integrations.transformers.adapters import ChecksAdapters
+from moeyard.integrations.transformers.ambient import default_modes
 from moeyard.integrations.transformers.building import family_of_model
 from moeyard.integrations.transformers.interface import experts_modules
 from moeyard.integrations.transformers.modules import PackedExperts, PackedLinear
@@ -62,13 +66,14 @@ class SavesPacked:
         linears = {
             name: _linear_record(each) for name, each in modules.items() if isinstance(each, PackedLinear)
         }
-        warn_if_transformers_misreads(family, (records[1] for records in experts.values() if records))
+        guard = guard_against_misreading(family, (records[1] for records in experts.values() if records))
         respell = functools.partial(_respell, family)
         if state_dict is not None:
             state_dict = dict(state_dict)
             for name, module in modules.items():
                 respell(module, state_dict, f"{name}.", {})
         with contextlib.ExitStack() as restore:
+            restore.enter_context(default_modes())
             if linears or any(experts.values()):
                 if not family.is_listed:  # transformers' way back to the published names may garble ours
                     options.setdefault("save_original_format", False)
@@ -81,7 +86,11 @@ class SavesPacked:
             for module in modules.values():
                 restore.enter_context(module.register_state_dict_post_hook(respell))
             save = _own_class(self).save_pretrained
-            return save(self, save_directory, is_main_process, state_dict, *args, **options)
+            result = save(self, save_directory, is_main_process, state_dict, *args, **options)
+        if guard and _writes_config(self, is_main_process):  # transformers never saves that key itself
+            path = Path(save_directory, CONFIG)
+            write_json(path, read_json(path) | guard)
+        return result
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return _blank_model, (_own_class(self),), self.__getstate__()
@@ -90,12 +99,22 @@ class SavesPacked:
 @functools.cache
 def _saving_class(own: type) -> type:
     """transformers looks a model up by the name and the module of its class."""
-    return type(own.__name__, (SavesPacked, own), {"__module__": own.__module__, "__doc__": own.__doc__})
+    return type(
+        own.__name__,
+        (ChecksAdapters, SavesPacked, own),
+        {"__module__": own.__module__, "__doc__": own.__doc__},
+    )
 
 
 def _own_class(model: object) -> Any:
     order = type(model).__mro__
     return order[order.index(SavesPacked) + 1]
+
+
+def _writes_config(model: Any, is_main_process: bool) -> bool:
+    """Of a model with an adapter, transformers saves only that."""
+    is_saving = getattr(model, "should_save_on_this_rank", bool)(is_main_process)
+    return is_saving and not getattr(model, "_hf_peft_config_loaded", False)
 
 
 def _blank_model(own: type) -> object:

@@ -13,6 +13,7 @@ from moeyard.attention.cache.layouts import FP8, FP8_LARGEST
 from moeyard.attention.indexer.api import top_k
 from moeyard.attention.indexer.arguments import MOST_K
 from moeyard.attention.sparse.api import sparse_mla
+from moeyard.integrations.transformers.ambient import refusing_backward, why_mixed_precision
 from moeyard.integrations.transformers.attention import PagedAttention
 from moeyard.integrations.transformers.changes import is_from
 from moeyard.integrations.transformers.indexers import (
@@ -39,7 +40,8 @@ class _SparseAttention(PagedAttention):
         if cache is not None or not torch.is_grad_enabled():  # otherwise gradients may be wanted
             if (reason := self._why_never(given) or self._why_not(given, cache)) is None:
                 with torch.no_grad():
-                    return self._serve(given, cache)
+                    out, *others = self._serve(given, cache)
+                return refusing_backward(out, module, given["hidden_states"]), *others
             self._check_transformers_can_read(cache, reason)
             _warn(f"attention stays with transformers: {reason}")
         return type(module).forward(module, *args, **kwargs)
@@ -50,12 +52,12 @@ class _SparseAttention(PagedAttention):
             return "output_attentions needs weights that sparse_mla never forms"
         if module.training and (torch.is_grad_enabled() or module.attention_dropout):
             return "the model is in training, and sparse_mla has neither gradients nor dropout"
-        return None
+        return why_mixed_precision(module, given["hidden_states"])
 
     def _why_not(self, given: dict[str, Any], cache: Any) -> str | None:
         raise NotImplementedError
 
-    def _serve(self, given: dict[str, Any], cache: Any) -> tuple[torch.Tensor | None, ...]:
+    def _serve(self, given: dict[str, Any], cache: Any) -> tuple[Any, ...]:
         raise NotImplementedError
 
     def _check_transformers_can_read(self, cache: Any, reason: str) -> None:
@@ -98,7 +100,7 @@ class IndexedAttention(_SparseAttention):
     def _is_latent(self, rows: torch.Tensor) -> bool:
         return rows.shape[1] == 1 and rows.shape[3] == self.module.kv_lora_rank
 
-    def _serve(self, given: dict[str, Any], cache: Any) -> tuple[torch.Tensor | None, ...]:
+    def _serve(self, given: dict[str, Any], cache: Any) -> tuple[Any, ...]:
         module, hidden, mask = self.module, given["hidden_states"], given["attention_mask"]
         q_resid = module.q_a_layernorm(module.q_a_proj(hidden))
         q = module.q_b_proj(q_resid).unflatten(2, (module.num_heads, -1))
@@ -163,7 +165,7 @@ class CompressedAttention(_SparseAttention):
             return "the mask is not one tensor for all heads"
         return _why_not_plain(mask, module.sliding_window)
 
-    def _serve(self, given: dict[str, Any], cache: Any) -> tuple[torch.Tensor | None, ...]:
+    def _serve(self, given: dict[str, Any], cache: Any) -> tuple[Any, ...]:
         module, hidden, rotate = (
             self.module,
             given["hidden_states"],
