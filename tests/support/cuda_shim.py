@@ -38,7 +38,7 @@ def h100_on_cpu():
         (memo, "device_info", lambda _: H100),
         (weight, "device_info", lambda _: H100),
         (backends, "_why_no_native", lambda _: None),
-        (program, "load_on", lambda source, _: _Kernel(source)),
+        (program, "load_on", lambda source, _: Kernel(source)),
         (gemm, "launch", lambda plan, problem, operands, _: plan.compute(_product, problem, operands)),
         (decode_api, "_launch", lambda plan, call, *_: plan.compute(decode_reference.mla_decode, call)),
         (cache_api, "_launch_native", lambda plan, *call: plan.compute(cache_api._reference, *call)),
@@ -65,7 +65,7 @@ def _product(problem, operands):
     swiglu(h, None, operands.gate, operands.out)
 
 
-class _Kernel:
+class Kernel:
     def __init__(self, source):
         self._launch = _loaded(source)
 

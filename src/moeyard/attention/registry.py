@@ -30,7 +30,7 @@ class Variant:
     cache: tuple[str, ...]
     widths: tuple[tuple[int, int], ...] | None  # None: any up to PORTABLE_WIDEST
     most_heads: int = 128
-    most_queries: int = 16
+    most_queries: int = 1 << 20
     pipeline: str = "pointers"  # how tiles reach shared memory
 
     def misses(self, case: Case) -> list[str]:
@@ -66,7 +66,7 @@ VARIANTS = (
     Variant("hopper_fp16", "native", _HOPPER, ("fp16", "fp8"), ("fp16",), HOPPER_WIDTHS, pipeline="tma"),
     Variant("hopper_fp8", "native", _HOPPER, _ANY, ("fp8",), HOPPER_WIDTHS, pipeline="tma"),
     Variant("hopper_fp8_656", "native", _HOPPER, _ANY, ("fp8_656",), ((512, 64),), pipeline="tma"),
-    Variant("gfx1250_fp8", "triton", ("gfx1250",), ("fp8",), ("fp8",), ((512, 64),), pipeline="tdm"),
+    Variant("gfx1250_fp8", "triton", ("gfx1250",), ("fp8",), ("fp8",), ((512, 64),), 128, 16, "tdm"),
     Variant("portable", "triton", PORTABLE_ARCHS, _ANY, (*_ANY, "fp8_656"), None, 1024, 1024),
 )
 

@@ -1,6 +1,7 @@
 """`mla_decode`: check the arguments, choose a backend and a configuration, launch."""
 
 import dataclasses
+import warnings
 
 import torch
 
@@ -8,8 +9,9 @@ from moeyard.attention.cache.layouts import TensorOrPair, latent_width, why_unre
 from moeyard.attention.decode import reference
 from moeyard.attention.decode.arguments import DecodeArguments, checked_arguments, out_dtype_for
 from moeyard.attention.decode.mla_plan import MLAPlan
+from moeyard.attention.decode.native import groups
 from moeyard.attention.decode.selection import choose_config
-from moeyard.attention.decode.space import Problem
+from moeyard.attention.decode.space import MOST_PLAIN_QUERIES, MOST_TILES, Problem
 from moeyard.attention.decode.splits import MOST_SPLITS, TILE, SplitRule
 from moeyard.attention.registry import Case, Variant, find_variant, why_no_variant
 from moeyard.runtime.arithmetic import ceil_div, next_power_of_two
@@ -18,7 +20,6 @@ from moeyard.runtime.ops import imported_on_use, op
 from moeyard.runtime.plan import Plan
 
 _MOST_CONTEXT = 1 << 30
-_MOST_TILES = 1 << 30
 
 
 def empty_results(
@@ -105,9 +106,7 @@ def mla_decode(
 
     rule = SplitRule.of(num_splits, batch_invariant, call.heads or 1)
     problem = _problem(call, call_plan.info.arch, expected_context, rule)
-    backend = call_plan.choose_backend(
-        "mla", backend, lambda name: _why_unsupported(name, call, problem.case)
-    )
+    backend = call_plan.choose_backend("mla", backend, lambda name: _why_unsupported(name, call, problem))
     variant = find_variant(backend, problem.case)
     if variant is None or not (call.batch and call.out.numel()):
         call_plan.compute(reference.mla_decode, call)
@@ -122,12 +121,15 @@ def _problem(call: DecodeArguments, arch: str, expected_context: int | None, rul
     return Problem(case, call.batch, call.kv.latent.shape[1], next_power_of_two(context), rule)
 
 
-def _why_unsupported(backend: str, call: DecodeArguments, case: Case) -> str | None:
-    if reason := why_no_variant(backend, case):
+def _why_unsupported(backend: str, call: DecodeArguments, problem: Problem) -> str | None:
+    if reason := why_no_variant(backend, problem.case):
         return reason
-    if call.capacity > _MOST_CONTEXT or call.batch * ceil_div(call.capacity, TILE) > _MOST_TILES:
+    if call.capacity > _MOST_CONTEXT or call.batch * ceil_div(call.capacity, TILE) > MOST_TILES:
         spanned = f"{call.batch} x {call.capacity}"
         return f"the block table spans {spanned} tokens; the most is 2^30 a request, and 2^36 in all"
+    needs_groups = backend == "native" and call.max_queries > MOST_PLAIN_QUERIES
+    if needs_groups and not groups.fits(groups.Batch(problem, len(call.out), call.capacity)):
+        return f"{len(call.out)} queries with a block table of {call.capacity} tokens make over 2^30 tiles"
     return why_unreadable(backend, call.kv)
 
 
@@ -139,17 +141,36 @@ def _launch(
     named: str | None,
     mla_plan: MLAPlan | None,
 ) -> None:
-    config = plan.notes["config"] = choose_config(problem, variant, plan.info, named)
     out = call.out
     if not has_aligned_rows(out):
         call = dataclasses.replace(call, out=plan.empty(out.shape, out.dtype))
     if variant.backend == "native":
         from moeyard.attention.decode.native import decode as native
 
-        native.launch(plan, call, problem, config)
+        if lists := _group_lists(plan, call, problem, variant, named):
+            plan.notes["config"] = "; ".join(map(str, lists))
+            native.launch_groups(plan, call, lists)
+        else:
+            config = plan.notes["config"] = choose_config(problem, variant, plan.info, named)
+            native.launch(plan, call, problem, config)
     else:
         from moeyard.attention.decode.triton import decode as portable
 
+        config = plan.notes["config"] = choose_config(problem, variant, plan.info, named)
         portable.launch(plan, call, problem, config, variant, mla_plan)
     if call.out is not out:
         plan.copy(out, call.out)
+
+
+def _group_lists(
+    plan: Plan, call: DecodeArguments, problem: Problem, variant: Variant, named: str | None
+) -> list[groups.GroupList]:
+    """Empty for the plain launch, which is the only one that a named configuration describes."""
+    if named is not None:
+        if call.max_queries <= MOST_PLAIN_QUERIES:
+            return []
+        message = f"config {named!r} is not used with over {MOST_PLAIN_QUERIES} queries a request"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+    batch = groups.Batch(problem, len(call.out), call.capacity)
+    sizes = groups.choose_sizes(batch, plan.info)
+    return [*groups.group_lists(batch, sizes, variant, plan.info)] if sizes else []

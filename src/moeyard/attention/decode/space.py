@@ -15,6 +15,10 @@ from moeyard.runtime.device import DeviceInfo, sm_number
 _VALUE_BYTES = {kind: dtype.itemsize for kind, dtype in DTYPES.items()}
 _CHUNK_BYTES = TILE * 128
 _MOST_STAGES = 5
+# In tiles, by the rows of a block: fetching a request's queries and storing its result.
+_HALF_REQUEST_COSTS, _FP8_REQUEST_COSTS = {16: 1, 32: 1, 64: 3}, {16: 1, 32: 2, 48: 2, 64: 3}
+MOST_PLAIN_QUERIES = 16  # of a request on Hopper. More are cut into groups
+MOST_TILES = 1 << 30  # of a launch
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,20 @@ def hopper_shared_bytes(case: Case, rows: int, stages: int) -> int:
     return stages * (stage + 16 * rows + 576) + rows * row + 1024 & ~15
 
 
+def request_cost(case: Case, rows: int) -> int:
+    return (_HALF_REQUEST_COSTS if case.cache in HALF else _FP8_REQUEST_COSTS)[rows]
+
+
+def config_for_groups(problem: Problem, rows: int, variant: Variant, info: DeviceInfo) -> Config:
+    """For query groups, which cannot prefetch. Only `parts` follows the batch, so that few kernels serve."""
+    row_tiles = ceil_div(problem.rows, rows)
+    stages, in_flight = _depths(problem, rows, info)[0]
+    cluster = 2 if problem.has_whole_tiles and row_tiles % 2 == 0 else 1
+    return Config(
+        variant.name, rows, _native_part_counts(problem, rows, info)[0], stages, cluster, 0, in_flight
+    )
+
+
 def _part_counts(most: int) -> list[int]:
     return [max(most * eighths // 8, 1) for eighths in (8, 6, 4, 2)]
 
@@ -106,16 +124,13 @@ def _part_counts(most: int) -> list[int]:
 def _native(problem: Problem, variant: Variant, info: DeviceInfo) -> list[Config]:
     """Each list of options has the likeliest first, and the result is ordered by the sum of their places."""
     placed, is_short = [], problem.tiles < 8 * info.sm_count
-    for first_place, rows in enumerate(_row_counts(problem, info)):
+    for first_place, rows in enumerate(row_counts(problem, info)):
         row_tiles, query_major = ceil_div(problem.rows, rows), is_query_major(problem.case, rows)
         clusters = [1]
         if problem.has_whole_tiles and row_tiles % 2 == 0:
             clusters = [1, 2] if is_short or (query_major and row_tiles > 2) else [2, 1]
-        counts = _part_counts(info.sm_count // row_tiles)
-        if query_major:
-            # A part should read several times what its piece writes.
-            counts.insert(0, max(min(counts[0], problem.tiles * 16 // min(max(problem.rows, 16), rows)), 1))
-        options = _depths(problem, rows, info), clusters, _prefetches(problem, rows), [*dict.fromkeys(counts)]
+        counts = _native_part_counts(problem, rows, info)
+        options = _depths(problem, rows, info), clusters, _prefetches(problem, rows), counts
         places = itertools.product(*(range(len(each)) for each in options))
         for place, ((stages, in_flight), cluster, prefetch, parts) in zip(
             places, itertools.product(*options), strict=True
@@ -123,6 +138,14 @@ def _native(problem: Problem, variant: Variant, info: DeviceInfo) -> list[Config
             config = _shared_config(variant.name, rows, parts, stages, cluster, prefetch, in_flight)
             placed.append((first_place + sum(place), config))
     return [config for _, config in sorted(placed, key=lambda entry: entry[0])]
+
+
+def _native_part_counts(problem: Problem, rows: int, info: DeviceInfo) -> list[int]:
+    counts = _part_counts(info.sm_count // ceil_div(problem.rows, rows))
+    if is_query_major(problem.case, rows):
+        # A part should read several times what its piece writes.
+        counts.insert(0, max(min(counts[0], problem.tiles * 16 // min(max(problem.rows, 16), rows)), 1))
+    return [*dict.fromkeys(counts)]
 
 
 def _prefetches(problem: Problem, rows: int) -> list[int]:
@@ -146,7 +169,7 @@ def _depths(problem: Problem, rows: int, info: DeviceInfo) -> list[tuple[int, in
     return [held_back, *depths] if case.cache in HALF else [*depths, held_back]
 
 
-def _row_counts(problem: Problem, info: DeviceInfo) -> list[int]:
+def row_counts(problem: Problem, info: DeviceInfo) -> list[int]:
     """First the fewest rows that give the fewest row tiles, among those that leave a part enough to read."""
     case = problem.case
     if case.cache in HALF:

@@ -36,6 +36,7 @@ DEVICE Segment prefetch_first_tiles(const Params& p) {
 // the plan is a guess: it starts the first tiles on their way to L2, and is kept only if the lengths stay the
 // same.
 DEVICE bool plan_and_wait(const Params& p) {
+  static_assert(!kQueryGroups || kPrefetch == 0, "a list of groups is not safe to read until it is written");
   if constexpr (kPrefetch > 0) {
     const int guess = own_units(p);
     const bool has_share = find_share(p, guess, pipeline().scan);

@@ -1,14 +1,17 @@
-"""Launches the Hopper decode kernel, and the merge that overlaps its end."""
+"""Launches the Hopper decode kernel and the merge that overlaps its end, over requests or query groups."""
 
+import dataclasses
 import functools
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from moeyard.attention.cache.layouts import DTYPES, LatentViews
 from moeyard.attention.decode.arguments import DecodeArguments
-from moeyard.attention.decode.space import Config, Problem, hopper_shared_bytes, is_query_major
+from moeyard.attention.decode.native.groups import GroupList
+from moeyard.attention.decode.space import Config, Problem, hopper_shared_bytes, is_query_major, request_cost
 from moeyard.attention.decode.splits import TILE, aligned_parts
 from moeyard.attention.native_operands import cache_constants, element_code, indices, scales, strided
 from moeyard.attention.registry import HALF, Case
@@ -18,19 +21,58 @@ from moeyard.runtime.cpp.source import KernelSource
 from moeyard.runtime.plan import Geometry, Plan
 
 _FOLDER = Path(__file__).parent
-# In tiles, by the rows of a block: fetching a request's queries and storing its result.
-_HALF_REQUEST_COSTS, _FP8_REQUEST_COSTS = {16: 1, 32: 1, 64: 3}, {16: 1, 32: 2, 48: 2, 64: 3}
 _MERGE_THREADS = 256
 _MERGE_BLOCKS_PER_SM = 4
 _PIECES_IN_FLIGHT = {1: 8, 2: 4}  # in one thread of the merge, by the units that it takes of each
 _MOST_WAYS = 32
+_LISTING_THREADS = 256
+_ROWS_PER_LISTING_BLOCK = 32  # of the output, all of which it may have to clear
 
 
-def launch(plan: Plan, call: DecodeArguments, problem: Problem, config: Config) -> None:
-    case, rule = problem.case, problem.rule
+class _Groups(NamedTuple):
+    """A list of query groups on the device."""
+
+    entries: torch.Tensor
+    length: torch.Tensor
+    shares_keys: bool
+
+
+def launch_groups(plan: Plan, call: DecodeArguments, lists: Sequence[GroupList]) -> None:
+    """One kernel writes the lists, and then each has a decode kernel and a merge."""
+    on_device = [
+        _Groups(plan.empty((each.capacity, 4), torch.int32), plan.empty((1,), torch.int32), each.shares_keys)
+        for each in lists
+    ]
+    wide, narrow, *_ = *(each.problem.case.queries for each in lists), 0
+    params = {
+        **strided("out", call.out),
+        **indices("qo_indptr", call.qo_indptr),
+        "lists": [each.entries for each in on_device],
+        "counts": [each.length for each in on_device],
+        "capacities": [each.capacity for each in lists],
+        "lse": call.lse,
+        "wide": wide,
+        "narrow": narrow,
+        "batch": call.batch,
+        "tokens": len(call.out),
+        "heads": call.heads,
+        "max_queries": call.max_queries,
+        "row_units": call.out.shape[2] // 8,
+    }
+    call = dataclasses.replace(call, q=_readable_queries(plan, call, lists[0].problem.case))  # once for both
+    blocks = min(ceil_div(call.lse.numel(), _ROWS_PER_LISTING_BLOCK), plan.info.sm_count)
+    plan.launch(listing_source(), params, Geometry((blocks, len(lists)), _LISTING_THREADS, overlap=True))
+    for each, groups in zip(lists, on_device, strict=True):
+        launch(plan, call, each.problem, each.config, groups)
+
+
+def launch(
+    plan: Plan, call: DecodeArguments, problem: Problem, config: Config, groups: _Groups | None = None
+) -> None:
+    case, rule, grouped = problem.case, problem.rule, groups is not None
     row_tiles = ceil_div(problem.rows, config.rows)
     gather = not (problem.has_whole_tiles and len(call.kv.latent))
-    shared = _scratch(plan, problem, config) | {
+    shared = _scratch(plan, problem, config, len(groups.entries) if groups else problem.batch) | {
         **strided("out", call.out),
         **indices("qo_indptr", call.qo_indptr),
         "lse": call.lse,
@@ -40,14 +82,16 @@ def launch(plan: Plan, call: DecodeArguments, problem: Problem, config: Config) 
         "head_reciprocal": ceil_div(1 << 20, case.heads),
         "max_queries": case.queries,
         "out_is_fp16": call.out.dtype == torch.float16,
+        "groups": groups.entries if groups else None,
+        "group_count": groups.length if groups else None,
     }
-    q_dtype = DTYPES[_query_kind(case)]
-    request_costs = _HALF_REQUEST_COSTS if case.cache in HALF else _FP8_REQUEST_COSTS
+    q = _readable_queries(plan, call, case)
+    is_read_once = row_tiles == config.cluster and not (groups and groups.shares_keys)
     params = {
         **shared,
         **_tensor_maps(call.kv, gather),
-        **strided("q_latent", plan.aligned(call.q.latent, q_dtype)),
-        **strided("q_rope", plan.aligned(call.q.rope, q_dtype)),
+        **strided("q_latent", q.latent),
+        **strided("q_rope", q.rope),
         **strided("kv_latent", call.kv.latent),
         **strided("kv_rope", call.kv.rope),
         **indices("table", call.block_table),
@@ -58,11 +102,11 @@ def launch(plan: Plan, call: DecodeArguments, problem: Problem, config: Config) 
         "table_stride": call.block_table.stride(0) if call.table_indptr is None else 0,
         "table_length": call.block_table.shape[-1],
         # Keys that no other block will read should not push the pieces' results out of L2.
-        "cache_policy": EVICT_FIRST if row_tiles == config.cluster else EVICT_NORMAL,
+        "cache_policy": EVICT_FIRST if is_read_once else EVICT_NORMAL,
         "pages": len(call.kv.latent),
         "parts": config.parts,
         "equal_parts": aligned_parts(problem.batch, config.parts),
-        "request_cost": 0 if rule.most_pieces else request_costs[config.rows],
+        "request_cost": 0 if rule.most_pieces else request_cost(case, config.rows),
         "most_pieces": rule.most_pieces,
         "least_span": rule.least_span,
         "log2_scale": call.log2_scale,
@@ -75,15 +119,16 @@ def launch(plan: Plan, call: DecodeArguments, problem: Problem, config: Config) 
         cluster=(config.cluster,),
         overlap=True,
     )
-    plan.launch(
-        decode_source(case, config, problem.page_size, gather, not rule.most_pieces), params, geometry
-    )
-    if rule.most_pieces != 1 or call.qo_indptr is not None:
-        _launch_merge(plan, shared, problem, config)
+    source = decode_source(case, config, problem.page_size, gather, not rule.most_pieces, grouped)
+    plan.launch(source, params, geometry)
+    if rule.most_pieces != 1 or (call.qo_indptr is not None and not grouped):
+        _launch_merge(plan, shared, problem, config, grouped)
 
 
 @functools.lru_cache(maxsize=1024)
-def decode_source(case: Case, config: Config, page_size: int, gather: bool, even_split: bool) -> KernelSource:
+def decode_source(
+    case: Case, config: Config, page_size: int, gather: bool, even_split: bool, grouped: bool = False
+) -> KernelSource:
     return KernelSource.of(
         _FOLDER / "decode.cuh",
         "mla_decode",
@@ -99,6 +144,7 @@ def decode_source(case: Case, config: Config, page_size: int, gather: bool, even
         PAGE_SIZE=page_size,
         GATHER=gather,
         EVEN_SPLIT=even_split,
+        QUERY_GROUPS=grouped,
         SHARED_BYTES=hopper_shared_bytes(case, config.rows, config.stages),
         PREFETCH=config.prefetch,
         IN_FLIGHT=config.in_flight or config.stages,
@@ -106,7 +152,7 @@ def decode_source(case: Case, config: Config, page_size: int, gather: bool, even
 
 
 @functools.cache
-def merge_source(latent: int, ways: int, units: int) -> KernelSource:
+def merge_source(latent: int, ways: int, units: int, grouped: bool = False) -> KernelSource:
     return KernelSource.of(
         _FOLDER / "merge.cuh",
         "mla_merge",
@@ -115,6 +161,18 @@ def merge_source(latent: int, ways: int, units: int) -> KernelSource:
         UNITS=units,
         IN_FLIGHT=_PIECES_IN_FLIGHT[units],
         THREADS=_MERGE_THREADS,
+        QUERY_GROUPS=grouped,
+    )
+
+
+def listing_source() -> KernelSource:
+    return KernelSource.of(_FOLDER / "query_groups.cuh", "mla_query_groups", THREADS=_LISTING_THREADS)
+
+
+def _readable_queries(plan: Plan, call: DecodeArguments, case: Case) -> LatentViews:
+    dtype = DTYPES[_query_kind(case)]
+    return dataclasses.replace(
+        call.q, latent=plan.aligned(call.q.latent, dtype), rope=plan.aligned(call.q.rope, dtype)
     )
 
 
@@ -125,10 +183,10 @@ def _query_kind(case: Case) -> str:
     return "fp16" if case.cache == "fp16" else "bf16"
 
 
-def _scratch(plan: Plan, problem: Problem, config: Config) -> dict[str, Any]:
-    rows = problem.rule.slots(problem.batch, config.parts) * problem.rows
+def _scratch(plan: Plan, problem: Problem, config: Config, requests: int) -> dict[str, Any]:
+    rows = problem.rule.slots(requests, config.parts) * problem.rows
     values, stats = rows * 2 * problem.case.widths[0], rows * 16
-    memory = plan.empty((values + stats + 8 * problem.batch,), torch.uint8)
+    memory = plan.empty((values + stats + 8 * requests,), torch.uint8)
     return {"partials": memory, "partial_stats": memory[values:], "pieces": memory[values + stats :]}
 
 
@@ -145,7 +203,9 @@ def _tensor_maps(kv: LatentViews, gather: bool) -> dict[str, TensorMap | None]:
     }
 
 
-def _launch_merge(plan: Plan, shared: dict[str, Any], problem: Problem, config: Config) -> None:
+def _launch_merge(
+    plan: Plan, shared: dict[str, Any], problem: Problem, config: Config, grouped: bool
+) -> None:
     """A thread takes `units` runs of 8 columns, and `ways` threads share those runs' pieces between them."""
     rule, latent, sms = problem.rule, problem.case.widths[0], plan.info.sm_count
     length = rule.merge_length(problem.batch, aligned_parts(problem.batch, config.parts), problem.context)
@@ -170,4 +230,5 @@ def _launch_merge(plan: Plan, shared: dict[str, Any], problem: Problem, config: 
         "opening_slots": 0 if rule.most_pieces else config.parts,
         "chunks": chunks(ways, units),
     }
-    plan.launch(merge_source(latent, ways, units), params, Geometry((blocks,), _MERGE_THREADS, overlap=True))
+    source = merge_source(latent, ways, units, grouped)
+    plan.launch(source, params, Geometry((blocks,), _MERGE_THREADS, overlap=True))

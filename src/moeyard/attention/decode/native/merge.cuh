@@ -35,6 +35,8 @@ struct Params {
   int max_queries;
   bool out_is_fp16;
   bool qo_indptr_is_int64;
+  const QueryGroup* groups;
+  const int* group_count;
 };
 
 struct Job {
@@ -179,12 +181,8 @@ DEVICE void merge_chunk(const Params& p, const Job& job, u32 slice, u32 chunk) {
   if (way == 0 && index < shares) merged.store(p, queries.start + place.query, place.head, unit);
 }
 
-// The tokens of no request that follow this one. Those that come before all follow request -1.
-DEVICE Range gap_after(const Params& p, int request) {
-  const Range queries = request < 0 ? Range{0, 0} : queries_of(p, request);
-  const int first = queries.start + queries.count;
-  return {first, (request + 1 < p.batch ? queries_of(p, request + 1).start : p.tokens) - first};
-}
+// With query groups, the kernel that lists them clears the gaps.
+DEVICE bool clears_gaps(const Params& p) { return !kQueryGroups && p.qo_indptr; }
 
 DEVICE void clear_tokens(const Params& p, Range tokens, u32 chunk) {
 #pragma unroll 1
@@ -205,8 +203,8 @@ struct JobList {
 DEVICE u32 list_jobs(const Params& p, int first, JobList& list) {
   __shared__ u32 warp_counts[kThreads / 32];
   const int request = first + threadIdx.x, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  Job job = {request, 0, request < p.batch ? __ldcg(p.pieces + request) : int2{}};
-  const bool has_gap = p.qo_indptr && request < p.batch &&
+  Job job = {request, 0, request < request_count(p) ? __ldcg(p.pieces + request) : int2{}};
+  const bool has_gap = clears_gaps(p) && request < p.batch &&
                        (gap_after(p, request).count > 0 || (request == 0 && gap_after(p, -1).count > 0));
   const u32 slices = u32(job.piece_count() > 1 || has_gap) << job.folds(), lanes_below = (1u << lane) - 1;
 #pragma unroll
@@ -232,14 +230,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
   wait_for_previous_kernel();
   u32 item = blockIdx.x;
 #pragma unroll 1
-  for (int first = 0; first < p.batch; first += kThreads) {
+  for (int first = 0; first < request_count(p); first += kThreads) {
     const u32 items = list_jobs(p, first, list) * p.chunks;
 #pragma unroll 1
     for (; item < items; item += gridDim.x) {
       const Job& job = list.jobs[list.owners[item / p.chunks]];
       const u32 slice = item / p.chunks - job.first_slice, chunk = item % p.chunks;
       merge_chunk(p, job, slice, chunk);
-      if (!p.qo_indptr || slice > 0) continue;
+      if (!clears_gaps(p) || slice > 0) continue;
       if (job.request == 0) clear_tokens(p, gap_after(p, -1), chunk);
       clear_tokens(p, gap_after(p, job.request), chunk);
     }

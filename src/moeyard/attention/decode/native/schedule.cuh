@@ -10,13 +10,20 @@ struct Context {
   int length, tiles, span, units;
 
   DEVICE Context(const Params& p, int request) {
+    int unseen =
+        0;  // last keys that no query sees. Fixed splits keep them: the length alone places their cuts
+    if constexpr (kQueryGroups) {
+      const QueryGroup group = p.groups[request];
+      request = group.request;
+      if (kEvenSplit && p.causal) unseen = max(group.remaining - p.max_queries, 0);
+    }
     int listed = p.table_length;
     if (p.table_indptr) {
       const Range pages = range_of(p.table_indptr, p.table_indptr_is_int64, request, p.table_length);
       table_start = pages.start, listed = pages.count;
     }
     length = clamp<i64>(load_index(p.seq_lens, p.seq_lens_is_int64, request), 0, listed * kPageSize);
-    units = tiles = max(ceil_div<u32>(length, kTile), 1u);
+    units = tiles = max(ceil_div<u32>(kQueryGroups ? max(length - unseen, 0) : length, kTile), 1u);
     span = 1;
     if constexpr (!kEvenSplit) {
       span = ceil_div<u32>(tiles, p.most_pieces);
@@ -39,8 +46,8 @@ struct Scan {
 
 // Each thread counts the units of a run of requests.
 DEVICE Range own_requests(const Params& p) {
-  const int each = ceil_div<u32>(p.batch, kThreads), first = thread_index() * each;
-  return {first, min(each, p.batch - first)};
+  const int each = ceil_div<u32>(request_count(p), kThreads), first = thread_index() * each;
+  return {first, min(each, request_count(p) - first)};
 }
 
 DEVICE int own_units(const Params& p) {
@@ -51,8 +58,17 @@ DEVICE int own_units(const Params& p) {
   return units;
 }
 
+// How many parts equal requests use. For groups it is `aligned_parts` of splits.py.
+DEVICE int equal_parts(const Params& p) {
+  if constexpr (!kQueryGroups) return p.equal_parts;
+  const u32 count = request_count(p), most = p.parts;
+  const u32 aligned = count <= most ? most / count * count : ceil_div(count, ceil_div(count, most));
+  return 25 * aligned >= 24 * most ? aligned : most;
+}
+
 // Called by the whole block. Leaves its share in `scan`, and says whether it has one.
 DEVICE bool find_share(const Params& p, int own, Scan& scan) {
+  if (kQueryGroups && request_count(p) == 0) return false;
   int through = own;
 #pragma unroll
   for (int step = 1; step < 32; step *= 2) {
@@ -67,14 +83,14 @@ DEVICE bool find_share(const Params& p, int own, Scan& scan) {
 
   // Equal requests give every part the same number of them. Unequal ones are charged for, or a part with
   // many short ones would end last.
-  const bool are_equal = total == u32(Context(p, 0).units) * p.batch;
+  const bool are_equal = total == u32(Context(p, 0).units) * request_count(p);
   const int lead = are_equal ? 0 : p.request_cost;
   auto [request, count] = own_requests(p);
   const int before = through - own + lead * request;
-  total += lead * p.batch;
+  total += lead * request_count(p);
 
   // With no more parts than units, none is empty, and so a request's pieces have consecutive numbers.
-  const u32 part = blockIdx.y, parts = min(u32(are_equal ? p.equal_parts : p.parts), total);
+  const u32 part = blockIdx.y, parts = min(u32(are_equal ? equal_parts(p) : p.parts), total);
   if (part >= parts) return false;
   const auto cut = [&](u32 index) -> int { return total / parts * index + total % parts * index / parts; };
   int unit = cut(part) - before;
@@ -91,11 +107,20 @@ DEVICE bool find_share(const Params& p, int own, Scan& scan) {
   return true;
 }
 
+// The query-major scorer rounds a tile differently if it masks it. So with fixed splits, a group masks the
+// tiles that its whole request would, and the bits do not depend on the groups' size.
+#define MASKS_AS_REQUEST (QUERY_GROUPS && QUERY_MAJOR && !EVEN_SPLIT)
+
 // The tiles of one request that a block reduces to one result. No tiles means that the share is done.
-struct alignas(16) Segment {
+struct alignas(MASKS_AS_REQUEST ? 4 : 16) Segment {  // shared memory has no room to pad a ninth field
   int tiles, first_tile, length, request, table_start;
-  int first_token, queries;
-  int slot;  // of the scratch memory, or -1 if the segment is the whole request
+  int first_token, queries;  // a group's queries count on to the end of its request
+  int slot;                  // of the scratch memory, or -1 if the segment is the whole request
+#if MASKS_AS_REQUEST
+  int earlier;
+#else
+  static constexpr int earlier = 0;
+#endif
 
   DEVICE bool is_whole() const { return slot < 0; }
 
@@ -106,7 +131,9 @@ struct alignas(16) Segment {
     return p.causal ? min(length, length - queries + 1 + query) : length;
   }
 
-  DEVICE bool needs_mask(const Params& p, int tile) const { return (tile + 1) * kTile > keys_seen(p, 0); }
+  DEVICE bool needs_mask(const Params& p, int tile) const {
+    return (tile + 1) * kTile > keys_seen(p, -earlier);
+  }
 
   DEVICE float value_scale(const Params& p) const {
     return p.kv_scale ? p.kv_scale[request * p.kv_scale_stride] : 1.f;
@@ -117,7 +144,9 @@ struct alignas(16) Segment {
   }
 
   // Below, `row` counts from the block's first.
-  DEVICE int live_rows(const Params& p) const { return queries * p.heads - first_row(); }
+  DEVICE int live_rows(const Params& p) const {
+    return (kQueryGroups ? min(queries, p.max_queries) : queries) * p.heads - first_row();
+  }
 
   DEVICE i64 scratch_row(const Params& p, int row) const {
     return i64(slot) * (p.max_queries * p.heads) + first_row() + row;
@@ -164,7 +193,18 @@ DEVICE Segment take_segment(const Params& p, Share& share, bool announce) {
   const int slot = opens && closes ? -1 : piece + (opens && kEvenSplit ? p.parts : 0);
   const int first_tile = unit * context.span;
   const int tiles = min(units * context.span, context.tiles - first_tile);
+#if QUERY_GROUPS
+  const QueryGroup group = p.groups[request];
+  Segment segment = {
+      tiles,           first_tile, context.length, group.request, context.table_start, group.first_token,
+      group.remaining, slot};
+#if MASKS_AS_REQUEST
+  segment.earlier = group.earlier;
+#endif
+  return segment;
+#else
   const Range queries = queries_of(p, request);
   return {tiles,         first_tile, context.length, request, context.table_start, queries.start,
           queries.count, slot};
+#endif
 }

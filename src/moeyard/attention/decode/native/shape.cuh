@@ -2,6 +2,7 @@
 #pragma once
 
 #include "hopper.cuh"
+#include "requests.cuh"
 #include "warp_math.cuh"
 #include "wgmma.cuh"
 
@@ -96,6 +97,8 @@ struct Params {
   bool table_indptr_is_int64;
   bool seq_lens_is_int64;
   bool qo_indptr_is_int64;
+  const QueryGroup* groups;
+  const int* group_count;
 };
 
 DEVICE int first_row() { return blockIdx.x * kRows; }
