@@ -48,7 +48,7 @@ def test_the_gfx1250_sweep_passes_interpreted():
 
 def test_the_benchmark_checks_all_that_it_times():
     measurements = list(bench.measure(CPU, None, quick=False))
-    assert {"MLA decode, bf16", "MLA, small pages", "MLA, ragged lengths"} <= {
+    assert {"MLA decode, bf16", "MLA, small pages", "MLA, ragged lengths", "MLA, ragged queries"} <= {
         each.group for each in measurements
     }
     assert all(each.passed and each.time_us > 0 for each in measurements)

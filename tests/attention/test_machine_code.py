@@ -11,9 +11,9 @@ import triton
 from machine_code import clobbered_wgmma_operands
 
 from moeyard.attention.cache.api import append_source
-from moeyard.attention.decode.native.decode import decode_source, merge_source
+from moeyard.attention.decode.native.decode import decode_source, listing_source, merge_source
 from moeyard.attention.decode.selection import choose_config
-from moeyard.attention.decode.space import Problem
+from moeyard.attention.decode.space import Problem, config_for_groups
 from moeyard.attention.decode.splits import SplitRule
 from moeyard.attention.merge.api import states_source
 from moeyard.attention.registry import Case, find_variant
@@ -59,9 +59,37 @@ def test_decode_neither_spills_nor_serializes_its_products(q, cache, widths, hea
     assert not clobbered_wgmma_operands(sass)
 
 
+@pytest.mark.parametrize(
+    ("q", "cache", "latent", "rows", "heads", "page_size", "num_splits"),
+    [
+        ("bf16", "bf16", 512, 32, 32, 64, 0),
+        ("bf16", "bf16", 512, 64, 128, 64, 0),
+        ("bf16", "bf16", 512, 64, 64, 16, 4),
+        ("fp16", "fp16", 256, 64, 64, 64, 4),
+        ("fp8", "fp8", 512, 64, 128, 64, 0),
+        ("bf16", "fp8", 512, 48, 48, 64, 4),
+        ("bf16", "fp8_656", 512, 64, 64, 1, 0),
+    ],
+)
+def test_decode_of_query_groups_is_as_clean(q, cache, latent, rows, heads, page_size, num_splits):
+    case = Case("sm_90", q, cache, (latent, 64), heads, queries=1)
+    problem = Problem(case, 128, page_size, 4096, SplitRule(num_splits))
+    config = config_for_groups(problem, rows, find_variant("native", case), H100)
+    source = decode_source(case, config, page_size, not problem.has_whole_tiles, not num_splits, grouped=True)
+    sass = assert_compiles_cleanly(source)
+    assert "HGMMA" in sass and not clobbered_wgmma_operands(sass)
+    # The list is not yet written when the kernel starts.
+    assert sass.index("ACQBULK") < sass.index("LDG.") and ".CONSTANT" not in sass
+
+
+def test_the_listing_of_query_groups_compiles():
+    assert_compiles_cleanly(listing_source())
+
+
+@pytest.mark.parametrize("grouped", [False, True])
 @pytest.mark.parametrize(("ways", "units"), [(1, 1), (1, 2), (4, 1), (32, 1)])
-def test_merge_compiles(ways, units):
-    assert_compiles_cleanly(merge_source(512, ways, units))
+def test_merge_compiles(ways, units, grouped):
+    assert_compiles_cleanly(merge_source(512, ways, units, grouped))
 
 
 @pytest.mark.parametrize("cache", ["bf16", "fp8", "fp8_656"])

@@ -26,6 +26,7 @@ struct alignas(8) float2 { float x, y; };
 #define __log2f log2f
 #define __fdividef(a, b) ((a) / (b))
 #define __ldcg(pointer) (*(pointer))
+inline void fence_acquire() {}
 inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
 inline float __shfl_sync(unsigned all, float value, int lane, int width) {
   return __shfl_sync(all, value, threadIdx.x % 32 / width * width + lane);

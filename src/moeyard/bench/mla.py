@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import random
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -10,7 +11,8 @@ from typing import Any
 import torch
 
 from moeyard.attention.decode.inputs import Inputs, Shape
-from moeyard.attention.decode.space import Problem
+from moeyard.attention.decode.selection import MLA
+from moeyard.attention.decode.space import MOST_PLAIN_QUERIES, Problem
 from moeyard.attention.decode.splits import SplitRule
 from moeyard.attention.registry import HOPPER_WIDTHS, Case, why_no_variant
 from moeyard.bench import mla_peers
@@ -37,6 +39,19 @@ STANDARD_SHAPES = (
     (128, 2, 128, 4096),
 )
 _CPU_SHAPES = ((2, 1, 16, 128),)
+# Decodes, long requests, the queries of each of those, heads, context.
+MIXED_SHAPES = (
+    (63, 1, 4, 16, 4096),
+    (63, 1, 16, 16, 4096),
+    (63, 1, 17, 16, 4096),
+    (63, 1, 128, 16, 4096),
+    (32, 32, 16, 16, 4096),
+    (7, 1, 8, 16, 2048),
+    (48, 16, 4, 64, 4096),
+    (63, 1, 17, 128, 4096),
+    (32, 32, 2, 128, 4096),
+)
+_CPU_MIXED_SHAPES = ((2, 1, 3, 4, 64),)
 _KINDS = ("bf16", "fp8")
 _SERVING_COLUMNS = 2500  # an engine's block table, for 160K tokens a request
 
@@ -59,6 +74,8 @@ def measure(device: torch.device, backend: str | None, quick: bool) -> Iterator[
         yield bench.against_own("MLA, a block table for 160K tokens", shape, wide)
     for shape in few_heads + many_heads:
         yield bench.against_own("MLA, ragged lengths", shape, ragged(shape))
+    for kind, size in itertools.product(_KINDS, MIXED_SHAPES if device.type == "cuda" else _CPU_MIXED_SHAPES):
+        yield bench.against_two_calls("MLA, ragged queries", *size, kind)
     for shape in standard:
         yield bench.against_own("MLA, batch-invariant", shape, shape, batch_invariant=True)
     for shape in few_heads[-1:] + many_heads[-1:]:
@@ -141,18 +158,55 @@ class _Bench:
         peer = _own_side("plain case", plain, cold_clones(plain.pages), backend=self.backend)
         return compare(group, str(shape), ours, [peer], self._floor_us(shape), self._device)
 
+    def against_two_calls(
+        self, group: str, decodes: int, long: int, queries: int, heads: int, context: int, kind: str
+    ) -> Measurement:
+        """Beside a call for the decodes and one for the rest, and beside the launch without query groups."""
+        plain = standard_shape(decodes + long, queries, heads, context, kind)
+        shape = dataclasses.replace(plain, queries=(1,) * decodes + (queries,) * long)
+        inputs = Inputs(shape, self._device)
+        caches = cold_clones(inputs.pages)
+        peers = [_two_calls(inputs, caches, decodes, self.backend)]
+        if self.backend == "native" and queries <= MOST_PLAIN_QUERIES:
+            problem = Problem(self._case(shape), decodes + long, shape.page_size, context, SplitRule())
+            config = MLA.choose("native", problem, device_info(self._device)).config
+            peers.append(_own_side("padded", inputs, caches, backend="native", config=str(config)))
+        ours = _own_side(self.backend, inputs, caches, backend=self.backend)
+        name = f"{shape}, {long} long"
+        return compare(group, name, ours, peers, self._floor_us(shape), self._device)
+
     def _case(self, shape: Shape) -> Case:
         return Case(self._arch, shape.q, shape.cache, shape.widths, shape.heads, max(shape.query_counts))
 
     def _floor_us(self, shape: Shape) -> float:
-        case, batch = self._case(shape), len(shape.lengths)
-        problem = Problem(case, batch, shape.page_size, sum(shape.lengths) // batch, SplitRule())
-        return floor_us(problem.moved_bytes, problem.flops, 8 if shape.q == shape.cache == "fp8" else 16)
+        case, context = self._case(shape), sum(shape.lengths) // len(shape.lengths)
+        alike = [
+            Problem(dataclasses.replace(case, queries=queries), batch, shape.page_size, context, SplitRule())
+            for queries, batch in Counter(shape.query_counts).items()
+        ]
+        moved_bytes, flops = sum(each.moved_bytes for each in alike), sum(each.flops for each in alike)
+        return floor_us(moved_bytes, flops, 8 if shape.q == shape.cache == "fp8" else 16)
 
 
 def _own_side(name: str, inputs: Inputs, caches: Sequence[torch.Tensor], **options: Any) -> Side:
     calls = [partial(inputs.run, kv=inputs.laid_out(cache), **options) for cache in caches]
     return Side(name, calls, lambda result: _sampled_error(inputs, result[0]), inputs.shape.limit)
+
+
+def _two_calls(inputs: Inputs, caches: Sequence[torch.Tensor], decodes: int, backend: str) -> Side:
+    """The decodes come first, so each call's requests and its tokens are the same slice."""
+    out = inputs.q_rows.new_empty(*inputs.q_rows.shape[:2], inputs.shape.widths[0], dtype=torch.bfloat16)
+    whole = inputs.arguments | {"out": out}
+    sliced = whole.keys() & {"q", "block_table", "seq_lens", "q_scale", "kv_scale", "out"}
+    halves = [{name: whole[name][part] for name in sliced} for part in (slice(decodes), slice(decodes, None))]
+
+    def call(cache: torch.Tensor) -> torch.Tensor:
+        for half in halves:
+            inputs.run(**half, kv=cache, qo_indptr=None, max_queries=None, backend=backend)
+        return out
+
+    calls = [partial(call, cache) for cache in caches]
+    return Side("two calls", calls, partial(_sampled_error, inputs), inputs.shape.limit)
 
 
 def _sampled_error(inputs: Inputs, out: torch.Tensor) -> float:

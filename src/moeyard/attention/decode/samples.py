@@ -62,6 +62,7 @@ def _general_shapes(is_gpu: bool) -> Iterator[Shape]:
     for page_size in (1, 16, 256):
         yield Shape(short, page_size=page_size)
     yield Shape(_CONTEXTS, 5, (1, 3, 0, 2))
+    yield Shape(_CONTEXTS, 16, (1, 70, 0, 17)) if is_gpu else Shape(short, 2, (1, 17))
     yield Shape(short, q="fp8", cache="fp8", rope_split2=True)
     yield Shape(tuple(range(0, 3000, 10)) if is_gpu else (1100,))
 

@@ -111,6 +111,8 @@ def config_for_groups(problem: Problem, rows: int, variant: Variant, info: Devic
     """For query groups, which cannot prefetch. Only `parts` follows the batch, so that few kernels serve."""
     row_tiles = ceil_div(problem.rows, rows)
     stages, in_flight = _depths(problem, rows, info)[0]
+    if problem.rule.most_pieces and is_query_major(problem.case, rows):
+        stages = min(stages, 4)  # its larger segments take the room of a fifth stage's barriers
     cluster = 2 if problem.has_whole_tiles and row_tiles % 2 == 0 else 1
     return Config(
         variant.name, rows, _native_part_counts(problem, rows, info)[0], stages, cluster, 0, in_flight

@@ -52,6 +52,7 @@ DEVICE bool plan_and_wait(const Params& p) {
   } else {
     wait_for_previous_kernel();
     let_next_kernel_start();
+    if constexpr (kQueryGroups) fence_acquire();  // L1 may hold an earlier call's list, at the same address
   }
   return find_share(p, own_units(p), pipeline().scan);
 }

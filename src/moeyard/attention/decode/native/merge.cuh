@@ -181,9 +181,6 @@ DEVICE void merge_chunk(const Params& p, const Job& job, u32 slice, u32 chunk) {
   if (way == 0 && index < shares) merged.store(p, queries.start + place.query, place.head, unit);
 }
 
-// With query groups, the kernel that lists them clears the gaps.
-DEVICE bool clears_gaps(const Params& p) { return !kQueryGroups && p.qo_indptr; }
-
 DEVICE void clear_tokens(const Params& p, Range tokens, u32 chunk) {
 #pragma unroll 1
   for (int token = chunk; token < tokens.count; token += p.chunks) {
@@ -204,7 +201,7 @@ DEVICE u32 list_jobs(const Params& p, int first, JobList& list) {
   __shared__ u32 warp_counts[kThreads / 32];
   const int request = first + threadIdx.x, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   Job job = {request, 0, request < request_count(p) ? __ldcg(p.pieces + request) : int2{}};
-  const bool has_gap = clears_gaps(p) && request < p.batch &&
+  const bool has_gap = !kQueryGroups && p.qo_indptr && request < p.batch &&
                        (gap_after(p, request).count > 0 || (request == 0 && gap_after(p, -1).count > 0));
   const u32 slices = u32(job.piece_count() > 1 || has_gap) << job.folds(), lanes_below = (1u << lane) - 1;
 #pragma unroll
@@ -228,16 +225,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
   __shared__ JobList list;
   let_next_kernel_start();
   wait_for_previous_kernel();
+  if constexpr (kQueryGroups) fence_acquire();  // L1 may hold an earlier call's list, at the same address
   u32 item = blockIdx.x;
 #pragma unroll 1
-  for (int first = 0; first < request_count(p); first += kThreads) {
+  for (int first = 0; first < (kQueryGroups ? request_count(p) : p.batch); first += kThreads) {
     const u32 items = list_jobs(p, first, list) * p.chunks;
 #pragma unroll 1
     for (; item < items; item += gridDim.x) {
       const Job& job = list.jobs[list.owners[item / p.chunks]];
       const u32 slice = item / p.chunks - job.first_slice, chunk = item % p.chunks;
       merge_chunk(p, job, slice, chunk);
-      if (!clears_gaps(p) || slice > 0) continue;
+      if (kQueryGroups || !p.qo_indptr || slice > 0) continue;  // the listing of groups clears their gaps
       if (job.request == 0) clear_tokens(p, gap_after(p, -1), chunk);
       clear_tokens(p, gap_after(p, job.request), chunk);
     }

@@ -10,8 +10,8 @@ struct Context {
   int length, tiles, span, units;
 
   DEVICE Context(const Params& p, int request) {
-    int unseen =
-        0;  // last keys that no query sees. Fixed splits keep them: the length alone places their cuts
+    // The last keys, which no query of a group sees. Fixed splits keep them, to cut by the length alone.
+    int unseen = 0;
     if constexpr (kQueryGroups) {
       const QueryGroup group = p.groups[request];
       request = group.request;
@@ -195,9 +195,8 @@ DEVICE Segment take_segment(const Params& p, Share& share, bool announce) {
   const int tiles = min(units * context.span, context.tiles - first_tile);
 #if QUERY_GROUPS
   const QueryGroup group = p.groups[request];
-  Segment segment = {
-      tiles,           first_tile, context.length, group.request, context.table_start, group.first_token,
-      group.remaining, slot};
+  Segment segment = {tiles, first_tile, context.length, group.request, context.table_start};
+  segment.first_token = group.first_token, segment.queries = group.remaining, segment.slot = slot;
 #if MASKS_AS_REQUEST
   segment.earlier = group.earlier;
 #endif
