@@ -24,6 +24,8 @@ from moeyard.attention.registry import HOPPER_WIDTHS, Case, find_variant
 from moeyard.runtime import memo
 from moeyard.runtime.device import H100
 from moeyard.runtime.plan import META, NativeLaunch, Plan
+from moeyard.tune.measuring import check_tunable
+from moeyard.tune.mla_shapes import DecodeShape
 
 NARROW = (256, 32)
 FORMATS = [("bf16", "bf16"), ("fp16", "fp16"), ("bf16", "fp8"), ("fp8", "fp8"), ("fp8", "fp8_656")]
@@ -137,6 +139,16 @@ def test_tokens_of_no_request_get_the_empty_result(device, hopper, starts, num_s
     wide = torch.full((5, 30, 264), math.nan, dtype=torch.bfloat16, device=device)
     assert_as_torch(run(inputs, sizes, out=wide[..., :256].transpose(0, 1), **options), inputs, **options)
     assert wide[..., 256:].isnan().all()
+
+
+@pytest.mark.parametrize(("batch", "heads", "columns"), [(0, 2, 1), (2, 0, 1), (2, 2, 0)])
+def test_empty_is_legal(device, hopper, batch, heads, columns):
+    q = torch.ones(40, heads, 576, dtype=torch.bfloat16, device=device)
+    table = torch.zeros(batch, columns, dtype=torch.int32, device=device)
+    operands = q, q.new_ones(2, 64, 576), table, table.new_ones(batch)
+    ragged = {"qo_indptr": indptr([20] * batch, device), "max_queries": 20}
+    out, lse = my.mla_decode(*operands, softmax_scale=1, backend="native", **ragged)
+    assert out.shape == (40, heads, 512) and (out == 0).all() and (lse == -math.inf).all()
 
 
 @each_sizes
@@ -270,6 +282,12 @@ def test_a_named_configuration_is_of_the_plain_launch():
     assert not has_groups(planned(64, 79, 16, config=config))
     with pytest.warns(RuntimeWarning, match="not used with over 16 queries"):
         assert has_groups(planned(64, 80, 17, config=config))
+
+
+def test_tuning_refuses_a_shape_that_only_groups_can_run():
+    check_tunable(DecodeShape(4, 16, 16, 4096), "native")
+    with pytest.raises(ValueError, match="cannot be tuned"):
+        check_tunable(DecodeShape(4, 17, 16, 4096), "native")
 
 
 def test_groups_with_too_many_tiles_to_number_are_refused():

@@ -74,8 +74,9 @@ def measure(device: torch.device, backend: str | None, quick: bool) -> Iterator[
         yield bench.against_own("MLA, a block table for 160K tokens", shape, wide)
     for shape in few_heads + many_heads:
         yield bench.against_own("MLA, ragged lengths", shape, ragged(shape))
-    for kind, size in itertools.product(_KINDS, MIXED_SHAPES if device.type == "cuda" else _CPU_MIXED_SHAPES):
-        yield bench.against_two_calls("MLA, ragged queries", *size, kind)
+    mixed_shapes = MIXED_SHAPES if device.type == "cuda" else _CPU_MIXED_SHAPES
+    for kind, mixed in itertools.product(_KINDS, mixed_shapes):
+        yield bench.against_two_calls("MLA, ragged queries", *mixed, kind)
     for shape in standard:
         yield bench.against_own("MLA, batch-invariant", shape, shape, batch_invariant=True)
     for shape in few_heads[-1:] + many_heads[-1:]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from moeyard.attention.decode.space import MOST_PLAIN_QUERIES
 from moeyard.runtime.cpp import cache
 from moeyard.runtime.cpp.compiler import cache_key, compile_kernel
 from moeyard.runtime.device import DeviceInfo, device_info
@@ -52,6 +53,8 @@ def check_tunable(shape: AnyShape, backend: str) -> None:
         raise ValueError("the torch backend has no configurations; use a GPU, or name another with --backend")
     if backend != "native" and getattr(shape, "output", None) == "gated":
         raise ValueError(f"only the native backend has gated products, and this is {backend}")
+    if backend == "native" and getattr(shape, "queries", 0) > MOST_PLAIN_QUERIES:
+        raise ValueError(f"native cuts over {MOST_PLAIN_QUERIES} queries into groups, which cannot be tuned")
 
 
 def collect(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from moeyard.attention.decode.selection import MLA
-from moeyard.attention.decode.space import MOST_PLAIN_QUERIES, Problem
+from moeyard.attention.decode.space import Problem
 from moeyard.attention.decode.splits import SplitRule
 from moeyard.attention.registry import Case, why_no_variant
 from moeyard.bench.gemm_shapes import spread
@@ -72,13 +72,7 @@ class DecodeShape(NamedTuple):
 
     def backend(self, device: torch.device, named: str | None) -> str:
         case = self.problem(device_info(device)).case
-
-        def why_not(name: str) -> str | None:
-            if name == "native" and self.queries > MOST_PLAIN_QUERIES:
-                return f"it has configurations for up to {MOST_PLAIN_QUERIES} queries, not {self.queries}"
-            return why_no_variant(name, case)
-
-        return choose_backend("mla", named, device_info(device), why_not)
+        return choose_backend("mla", named, device_info(device), lambda name: why_no_variant(name, case))
 
     def __str__(self) -> str:
         return (

@@ -127,7 +127,7 @@ def _why_unsupported(backend: str, call: DecodeArguments, problem: Problem) -> s
     if call.capacity > _MOST_CONTEXT or call.batch * ceil_div(call.capacity, TILE) > MOST_TILES:
         spanned = f"{call.batch} x {call.capacity}"
         return f"the block table spans {spanned} tokens; the most is 2^30 a request, and 2^36 in all"
-    needs_groups = backend == "native" and call.max_queries > MOST_PLAIN_QUERIES
+    needs_groups = backend == "native" and call.max_queries > MOST_PLAIN_QUERIES and call.heads > 0
     if needs_groups and not groups.fits(groups.Batch(problem, len(call.out), call.capacity)):
         return f"{len(call.out)} queries with a block table of {call.capacity} tokens make over 2^30 tiles"
     return why_unreadable(backend, call.kv)
