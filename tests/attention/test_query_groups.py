@@ -14,10 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import moeyard as my
+from moeyard.attention.decode import groups
+from moeyard.attention.decode.groups import Batch, Sizes
 from moeyard.attention.decode.inputs import Inputs, Shape
 from moeyard.attention.decode.native import decode as native
-from moeyard.attention.decode.native import groups
-from moeyard.attention.decode.native.groups import Batch, Sizes
 from moeyard.attention.decode.space import Problem, candidates
 from moeyard.attention.decode.splits import SplitRule
 from moeyard.attention.registry import HOPPER_WIDTHS, Case, find_variant
@@ -102,7 +102,7 @@ def test_any_batch_in_groups_of_any_size(device, hopper, requests, heads, sizes,
         ((130, 130, 0, 130), 16, (1, 17, 2, 0)),
         ((150, 140), 2, 140),  # the mask crosses tiles of keys, and there is no qo_indptr
         ((20, 70), 3, (90, 1)),  # the first queries see no key
-        ((66, 9), 96, (3, 1)),  # one query fills more than a block
+        ((66, 9), 96, (17, 1)),  # one query fills more than a block
     ],
 )
 def test_the_sizes_that_a_call_chooses(device, hopper, lengths, heads, queries):
@@ -266,14 +266,13 @@ def has_groups(plan):
     ("batch", "tokens", "max_queries", "heads", "expected"),
     [
         (64, 64 * 16, 16, 16, False),
-        (64, 67, 4, 16, False),  # the padding fits a block, whose time is the memory's
-        (64, 67, 4, 128, True),
-        (64, 79, 16, 16, True),
+        (64, 79, 16, 16, False),
+        (64, 80, 17, 16, True),
         (1, 17, 17, 16, True),
         (1, 1 << 20, 1 << 20, 128, True),
     ],
 )
-def test_queries_are_grouped_where_padding_would_cost(batch, tokens, max_queries, heads, expected):
+def test_queries_are_grouped_beyond_what_the_plain_launch_takes(batch, tokens, max_queries, heads, expected):
     assert has_groups(planned(batch, tokens, max_queries, heads)) == expected
 
 

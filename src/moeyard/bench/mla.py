@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from moeyard.attention.decode.inputs import Inputs, Shape
-from moeyard.attention.decode.selection import MLA
-from moeyard.attention.decode.space import MOST_PLAIN_QUERIES, Problem
+from moeyard.attention.decode.space import Problem
 from moeyard.attention.decode.splits import SplitRule
 from moeyard.attention.registry import HOPPER_WIDTHS, Case, why_no_variant
 from moeyard.bench import mla_peers
@@ -162,16 +161,12 @@ class _Bench:
     def against_two_calls(
         self, group: str, decodes: int, long: int, queries: int, heads: int, context: int, kind: str
     ) -> Measurement:
-        """Beside a call for the decodes and one for the rest, and beside the launch without query groups."""
+        """Beside a call for the decodes and one for the rest."""
         plain = standard_shape(decodes + long, queries, heads, context, kind)
         shape = dataclasses.replace(plain, queries=(1,) * decodes + (queries,) * long)
         inputs = Inputs(shape, self._device)
         caches = cold_clones(inputs.pages)
         peers = [_two_calls(inputs, caches, decodes, self.backend)]
-        if self.backend == "native" and queries <= MOST_PLAIN_QUERIES:
-            problem = Problem(self._case(shape), decodes + long, shape.page_size, context, SplitRule())
-            config = MLA.choose("native", problem, device_info(self._device)).config
-            peers.append(_own_side("padded", inputs, caches, backend="native", config=str(config)))
         ours = _own_side(self.backend, inputs, caches, backend=self.backend)
         name = f"{shape}, {long} long"
         return compare(group, name, ours, peers, self._floor_us(shape), self._device)

@@ -6,10 +6,9 @@ import warnings
 import torch
 
 from moeyard.attention.cache.layouts import TensorOrPair, latent_width, why_unreadable
-from moeyard.attention.decode import reference
+from moeyard.attention.decode import groups, reference
 from moeyard.attention.decode.arguments import DecodeArguments, checked_arguments, out_dtype_for
 from moeyard.attention.decode.mla_plan import MLAPlan
-from moeyard.attention.decode.native import groups
 from moeyard.attention.decode.selection import choose_config
 from moeyard.attention.decode.space import MOST_PLAIN_QUERIES, MOST_TILES, Problem
 from moeyard.attention.decode.splits import MOST_SPLITS, TILE, SplitRule

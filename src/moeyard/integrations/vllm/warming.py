@@ -115,25 +115,21 @@ def _attention_calls(serving: Serving, layer: Any) -> Calls:
             zeros(1, widths[0]), zeros(1, 1, widths[1]), cache, no_slot, "", layer._k_scale
         )
 
-    def decode(requests: int, queries: int, tokens: int, is_ragged: bool) -> None:
+    def decode(requests: int, queries: int, is_ragged: bool) -> None:
         step = DecodeMetadata(table[:requests], zeros(requests, dtype=torch.int32), None)
         if is_ragged:
             step.qo_indptr, step.max_queries = zeros(requests + 1, dtype=torch.int32), queries
-        q = tuple(zeros(min(tokens, budget), layer.num_heads, width) for width in widths)
+        q = tuple(zeros(min(requests * queries, budget), layer.num_heads, width) for width in widths)
         impl.attend(q, cache, step, layer._k_scale)
 
     yield append
     most_queries = max_decode_query_len(config)
     for queries in range(1, most_queries + 1):
         for requests in range(1, most_requests + 1):
-            full = requests * queries
-            if full <= budget:
-                yield functools.partial(decode, requests, queries, full, False)
+            if requests * queries <= budget:
+                yield functools.partial(decode, requests, queries, False)
             if most_queries > 1:
-                # Fewer tokens may be cut into query groups. Their few kernels each serve many counts.
-                fewest = requests - 1 + queries
-                for tokens in {full, fewest, fewest + (full - fewest) * (requests % 8) // 8}:
-                    yield functools.partial(decode, requests, queries, tokens, True)
+                yield functools.partial(decode, requests, queries, True)
 
 
 def _decoder_calls(serving: Serving, decoder: Any) -> Calls:

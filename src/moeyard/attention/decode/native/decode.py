@@ -10,7 +10,7 @@ import torch
 
 from moeyard.attention.cache.layouts import DTYPES, LatentViews
 from moeyard.attention.decode.arguments import DecodeArguments
-from moeyard.attention.decode.native.groups import GroupList
+from moeyard.attention.decode.groups import GroupList
 from moeyard.attention.decode.space import Config, Problem, hopper_shared_bytes, is_query_major, request_cost
 from moeyard.attention.decode.splits import TILE, aligned_parts
 from moeyard.attention.native_operands import cache_constants, element_code, indices, scales, strided

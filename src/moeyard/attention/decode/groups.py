@@ -27,8 +27,6 @@ _LAUNCH_US = {16: 5.0, 32: 7.0, 48: 9.0, 64: 11.0}
 _WIDENING_FACTORS = {"fp8": 1.35, "fp8_656": 1.6}  # of a tile's time, if its keys are widened
 _SHARING_FACTOR = 1.05  # of the memory's time, if several blocks need each tile
 _BYTES_PER_US = 3.1e6
-_LISTING_US = 3.0  # not measured
-_LEAST_GAIN = 1.05  # over the plain launch, whose configuration a trained model chooses
 
 
 class Batch(NamedTuple):
@@ -79,9 +77,9 @@ def fits(batch: Batch) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def choose_sizes(batch: Batch, info: DeviceInfo) -> Sizes | None:
-    """None for the plain launch."""
-    problem, queries = batch.problem, batch.problem.case.queries
-    if queries <= MOST_PLAIN_QUERIES and batch.tokens >= problem.batch * queries:
+    """None for the plain launch. That keeps all calls that it can take, since warm-up knows its kernels."""
+    problem = batch.problem
+    if problem.case.queries <= MOST_PLAIN_QUERIES:
         return None
 
     @functools.cache
@@ -91,12 +89,9 @@ def choose_sizes(batch: Batch, info: DeviceInfo) -> Sizes | None:
     def time_us(sizes: Sizes) -> float:
         guesses = _guessed_groups(batch, sizes)
         lists = [each for counts in guesses for each in zip(sizes, counts, strict=True) if each[0]]
-        return _LISTING_US + sum(itertools.starmap(launch_us, lists)) / len(guesses)
+        return sum(itertools.starmap(launch_us, lists)) / len(guesses)
 
-    best = min(_legal_sizes(batch), key=time_us, default=None)
-    if best is None or queries > MOST_PLAIN_QUERIES:
-        return best
-    return best if _LEAST_GAIN * time_us(best) < launch_us(queries, problem.batch) else None
+    return min(_legal_sizes(batch), key=time_us, default=None)
 
 
 def group_lists(batch: Batch, sizes: Sizes, variant: Variant, info: DeviceInfo) -> Iterator[GroupList]:
