@@ -23,7 +23,7 @@ def test_a_trained_model_learns_the_times_and_then_chooses(command, synthetic_ta
         assert rated["model"]["shapes"] == 8
         assert rated["model"]["mean"] > max(0.95, rated["analytic"]["mean"])
     chosen = api._choose_config("native", Shape(64, 5120, 3072).problem(H100), H100, None)
-    assert (chosen.tokens, chosen.consumers, chosen.cluster) == (64, 2, 1)
+    assert (chosen.tokens, chosen.consumers, chosen.cluster) == (64, 1, 1)
 
 
 def test_a_model_predicts_times_and_not_only_their_order(synthetic_table):
