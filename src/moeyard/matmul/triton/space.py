@@ -191,7 +191,9 @@ def _default_tile(problem: Problem, info: DeviceInfo, method: str) -> TileShape:
     if _mixes_halves(problem) and info.is_nvidia and tallest < 64:
         tallest = 16  # where the tensor cores take both operands from registers
     block_m = min(max(next_power_of_two(problem.expected_rows), 16), tallest)
-    if method == "scaled" or info.arch == "sm_100":  # whose matrix instructions start at 128 rows
+    if _mixes_halves(problem) and block_m < 64:
+        block_n = 64  # four warps cannot hold both terms of 128 rows
+    elif method == "scaled" or info.arch == "sm_100":  # whose matrix instructions start at 128 rows
         block_n = 128
     elif block_m < 64 or (method == "fp8" and problem.weights.element.bits == 4):
         block_n = 64
