@@ -41,7 +41,7 @@ WANTED = {
         "fp4": ("v_wmma_scale", "tensor_load_to_lds"),
     },
 }
-# One for each way of decoding, at the tile that needs most registers. Each is built for two architectures, to save time.
+# One for each way of decoding, at its most demanding tile. Each is built for two architectures, to save time.
 DECODES = {
     "block": (
         ("fp8_group", "fp8_block", 512),
