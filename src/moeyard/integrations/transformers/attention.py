@@ -1,7 +1,5 @@
 """Decode steps of transformers' MLA modules through `mla_decode`. Prefill stays with transformers."""
 
-import inspect
-import sys
 import warnings
 from typing import Any
 
@@ -25,10 +23,16 @@ from moeyard.integrations.transformers.latent_cache import (
     pages_of,
 )
 from moeyard.integrations.transformers.modules import AbsorbedLinear
+from moeyard.integrations.transformers.reading import (
+    HIDES,
+    argument_names,
+    cache_among,
+    is_in_graph,
+    modeling_of,
+)
 
 KV_CACHES = (None, "fp8")
 _PLAIN_ATTENTIONS = ("eager", "sdpa", "flash_attention", "flex_attention", "kernels-community/")
-_HIDES = -1e4  # an additive mask at or below this leaves a key no weight
 
 
 class PagedAttention:
@@ -36,20 +40,19 @@ class PagedAttention:
 
     def __init__(self, module: Any, kv_cache: str | None) -> None:
         self.module, self.kv_cache = module, kv_cache
-        # The order and the names of the arguments differ between families and releases.
-        self.argument_names = list(inspect.signature(type(module).forward).parameters)[1:]
+        self.argument_names = argument_names(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(self.argument_names, args, strict=False)) | kwargs
         hidden, mask = given["hidden_states"], given.get("attention_mask")
-        cache = given.get("cache", given.get("past_key_values"))
+        cache = cache_among(given)
         if cache is not None:
             is_step = hidden.shape[1] == 1
             if is_step and getattr(cache, "moeyard_is_unpadded", False):
                 mask = None  # it hides only what lies past the cache's length
             reason = self._why_unserved(cache, mask, kwargs) or why_mixed_precision(self.module, hidden)
             if reason := reason or (self._why_cannot_absorb(mask) if is_step else None):
-                _warn_unserved(reason)
+                warn_unserved(reason)
             else:
                 layer = self._paged_layer(cache, hidden.dtype)
                 if is_step:
@@ -92,9 +95,9 @@ class PagedAttention:
         if module.training and module.attention_dropout:
             return "the model is in training, with attention dropout"
         if mask is not None and mask.dim() == 4 and mask.is_floating_point():
-            if torch.compiler.is_compiling() or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
+            if is_in_graph(mask):
                 return "a graph cannot tell whether an additive mask adds a bias; use the sdpa attention"
-            if not ((mask == 0) | (mask <= _HIDES)).all():
+            if not ((mask == 0) | (mask <= HIDES)).all():
                 return "the mask adds a bias to some keys"
         return None
 
@@ -139,11 +142,7 @@ class PagedAttention:
         latent = module.kv_a_layernorm(latent)
         mla_append(pages_of(rows), latent.flatten(0, 2), rope.flatten(0, 2), indices.slots)
 
-        # Keys and values are linear in the latent, so their matrices move to the query and the output.
-        linear = module.kv_b_proj
-        weight = linear.rounded if isinstance(linear, AbsorbedLinear) else linear.weight
-        by_head = weight.view(module.num_heads, -1, module.kv_lora_rank)
-        to_keys, to_values = by_head.tensor_split([module.qk_nope_head_dim], dim=1)
+        to_keys, to_values = self._absorbed_weights()
         q_latent = torch.einsum("bhd,hdl->bhl", q_plain.squeeze(2), to_keys)
         attended, _ = mla_decode(
             torch.cat((q_latent, q_rope.squeeze(2).to(q_latent.dtype)), dim=-1),
@@ -156,9 +155,16 @@ class PagedAttention:
         )
         return module.o_proj(torch.einsum("bhl,hvl->bhv", attended, to_values).reshape(batch, 1, -1))
 
+    def _absorbed_weights(self) -> tuple[torch.Tensor, ...]:
+        """Keys and values are linear in the latent, so their matrices move to the query and the output."""
+        module, linear = self.module, self.module.kv_b_proj
+        weight = linear.rounded if isinstance(linear, AbsorbedLinear) else linear.weight
+        by_head = weight.view(module.num_heads, -1, module.kv_lora_rank)
+        return by_head.tensor_split([module.qk_nope_head_dim], dim=1)
+
     def _query_factor(self, given: dict[str, Any]) -> torch.Tensor | None:
         """Mistral's queries grow with their position."""
-        factor_at = getattr(sys.modules[type(self.module).__module__], "get_llama_4_attn_scale", None)
+        factor_at = getattr(modeling_of(self.module), "get_llama_4_attn_scale", None)
         if factor_at is None:
             return None
         rope = self.module.config.rope_parameters
@@ -166,7 +172,7 @@ class PagedAttention:
         return factor_at(given["position_ids"], *settings)
 
     def _rotated(self, q: torch.Tensor, k: torch.Tensor, position_embeddings: Any) -> Any:
-        modeling = sys.modules[type(self.module).__module__]
+        modeling = modeling_of(self.module)
         if isinstance(position_embeddings, torch.Tensor):  # deepseek_v2 has complex factors
             return modeling.apply_rotary_emb(q, k, position_embeddings.to(q.device))
         if self.module.config.rope_interleave:
@@ -175,5 +181,5 @@ class PagedAttention:
 
 
 @torch.compiler.assume_constant_result  # so that it runs while a graph is traced, and does not break it
-def _warn_unserved(reason: str) -> None:
+def warn_unserved(reason: str) -> None:
     warnings.warn(f"attention stays with transformers: {reason}", RuntimeWarning, stacklevel=1)

@@ -3,8 +3,6 @@
 Each takes the place of a module's `forward`, and gives what transformers' own would.
 """
 
-import inspect
-import sys
 from typing import Any
 
 import torch
@@ -13,13 +11,13 @@ import torch.nn.functional as F
 from moeyard.attention.indexer.api import index_append, index_scores, index_top_k, top_k
 from moeyard.attention.indexer.arguments import SLOT_BYTES, WIDTH
 from moeyard.integrations.transformers.ambient import as_autocast
+from moeyard.integrations.transformers.reading import argument_names, cache_among, modeling_of, shown_by
 from moeyard.runtime.arithmetic import ceil_div, round_up
 from moeyard.runtime.checks import ROW_ALIGNMENT
 
 # transformers' cache has a row for each token, so each is a page. Aligned ones are quicker to read.
 ROW_BYTES = round_up(SLOT_BYTES, ROW_ALIGNMENT)
 SCRATCH_PAGE = 64
-HIDES = -1e4  # an additive mask at or below this leaves a key no weight
 
 
 class TokenIndexer:
@@ -116,23 +114,6 @@ class CompressedScorer:
             table.new_full((batch,), length),
         )
         return index_scores(*operands, causal=False, max_context=length).view(batch, q.shape[1], length)
-
-
-def argument_names(module: Any) -> list[str]:
-    """Of its `forward`. Their order and their names differ between releases."""
-    return list(inspect.signature(type(module).forward).parameters)[1:]
-
-
-def cache_among(given: dict[str, Any]) -> Any:
-    return given.get("cache", given.get("past_key_values"))
-
-
-def modeling_of(module: Any) -> Any:
-    return sys.modules[type(module).__module__]
-
-
-def shown_by(mask: torch.Tensor) -> torch.Tensor:
-    return mask > HIDES if mask.is_floating_point() else mask.bool()
 
 
 def _held_keys(layer: Any) -> torch.Tensor | None:

@@ -3,7 +3,6 @@
 The caches stay transformers' own, dynamic or static, and are read in place as pages of one token.
 """
 
-import warnings
 from typing import Any
 
 import torch
@@ -14,15 +13,15 @@ from moeyard.attention.indexer.api import top_k
 from moeyard.attention.indexer.arguments import MOST_K
 from moeyard.attention.sparse.api import sparse_mla
 from moeyard.integrations.transformers.ambient import refusing_backward, why_mixed_precision
-from moeyard.integrations.transformers.attention import PagedAttention
+from moeyard.integrations.transformers.attention import PagedAttention, warn_unserved
 from moeyard.integrations.transformers.changes import is_from
-from moeyard.integrations.transformers.indexers import (
+from moeyard.integrations.transformers.reading import (
     argument_names,
     cache_among,
+    is_in_graph,
     modeling_of,
     shown_by,
 )
-from moeyard.integrations.transformers.modules import AbsorbedLinear
 from moeyard.runtime.arithmetic import next_power_of_two
 
 
@@ -43,7 +42,7 @@ class _SparseAttention(PagedAttention):
                     out, *others = self._serve(given, cache)
                 return refusing_backward(out, module, given["hidden_states"]), *others
             self._check_transformers_can_read(cache, reason)
-            _warn(f"attention stays with transformers: {reason}")
+            warn_unserved(reason)
         return type(module).forward(module, *args, **kwargs)
 
     def _why_never(self, given: dict[str, Any]) -> str | None:
@@ -119,11 +118,7 @@ class IndexedAttention(_SparseAttention):
         # Lists of one width share their kernels.
         positions = F.pad(positions, (0, module.config.index_topk - positions.shape[2]), value=-1)
 
-        # Keys and values are linear in the latent, so their matrices move to the query and the output.
-        linear = module.kv_b_proj
-        weight = linear.rounded if isinstance(linear, AbsorbedLinear) else linear.weight
-        by_head = weight.view(module.num_heads, -1, module.kv_lora_rank)
-        to_keys, to_values = by_head.tensor_split([module.qk_nope_head_dim], dim=1)
+        to_keys, to_values = self._absorbed_weights()
         q_latent = torch.einsum("thd,hdl->thl", q_plain.flatten(0, 1), to_keys)
         attended, _ = sparse_mla(
             (q_latent, q_rope.flatten(0, 1).to(q_latent.dtype)),
@@ -166,11 +161,8 @@ class CompressedAttention(_SparseAttention):
         return _why_not_plain(mask, module.sliding_window)
 
     def _serve(self, given: dict[str, Any], cache: Any) -> tuple[Any, ...]:
-        module, hidden, rotate = (
-            self.module,
-            given["hidden_states"],
-            modeling_of(self.module).apply_rotary_pos_emb,
-        )
+        module, hidden = self.module, given["hidden_states"]
+        rotate = modeling_of(module).apply_rotary_pos_emb
         cos, sin = given["position_embeddings"][module.rope_layer_type]
         q_residual = module.q_a_norm(module.q_a_proj(hidden))
         q = module.q_b_norm(module.q_b_proj(q_residual).unflatten(2, (module.num_heads, -1)))
@@ -197,21 +189,16 @@ class CompressedAttention(_SparseAttention):
         self, given: dict[str, Any], cache: Any, q_residual: torch.Tensor
     ) -> dict[str, Any]:
         """The second cache of `sparse_mla`, and its lists."""
-        compressor, (batch, queries, _), counts = (
-            self.module.compressor,
-            q_residual.shape,
-            _masks_among(given)[1],
-        )
+        compressor, counts = self.module.compressor, _masks_among(given)[1]
+        batch, queries, _ = q_residual.shape
         rows, mask = self._select(compressor, given, cache, q_residual=q_residual, attention_mask=counts)
         if (length := rows.shape[2]) == 0:
             return {}
         shown = (
             rows.new_ones((), dtype=torch.bool) if mask is None else shown_by(mask).view(batch, queries, -1)
         )
-        shown, lists = (
-            shown.expand(batch, queries, length),
-            {"extra_kv": _as_pages(rows.to(q_residual.dtype))},
-        )
+        shown = shown.expand(batch, queries, length)
+        lists = {"extra_kv": _as_pages(rows.to(q_residual.dtype))}
         if getattr(compressor, "indexer", None) is not None:
             return lists | {"extra_indices": _slots(_listed(shown, compressor.indexer.index_topk), rows)}
         # A query sees all the rows up to some one. A few widths of list serve every context.
@@ -233,8 +220,7 @@ def _why_not_plain(mask: torch.Tensor, most_shown: int | None = None) -> str | N
     """Only an eager prefill reads the mask's values, so that no step waits for the device."""
     if mask.shape[1] != 1:
         return "the mask is not one tensor for all heads"
-    is_in_graph = torch.compiler.is_compiling() or (mask.is_cuda and torch.cuda.is_current_stream_capturing())
-    if is_in_graph or mask.shape[2] == 1:
+    if is_in_graph(mask) or mask.shape[2] == 1:
         return None
     if mask.is_floating_point() and (shown_by(mask) & (mask != 0)).any():
         return "the mask adds a bias to some keys"
@@ -266,8 +252,3 @@ def _as_pages(rows: torch.Tensor) -> torch.Tensor:
 
 def _is_bytes(rows: torch.Tensor) -> bool:
     return rows.dtype == torch.uint8
-
-
-@torch.compiler.assume_constant_result  # so that it runs while a graph is traced, and does not break it
-def _warn(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=1)
