@@ -5,11 +5,12 @@ from typing import Any
 import torch
 
 from moeyard.formats.encode import empty_quantized
-from moeyard.layers.spec import check_out_format, why_not_native
+from moeyard.layers.spec import check_out_format
 from moeyard.matmul.api import MAX_ROWS, Activations
 from moeyard.matmul.weight import MAX_N
 from moeyard.quant.api import quantize
 from moeyard.runtime.checks import HALF_DTYPES, check_limit, check_tensor
+from moeyard.runtime.device import why_before_hopper
 from moeyard.runtime.ops import imported_on_use, op
 from moeyard.runtime.plan import Plan
 
@@ -66,7 +67,7 @@ def why_unsupported(backend: str, plan: Plan, w: torch.Tensor) -> str | None:
         return None
     from moeyard.layers.native import head_product
 
-    return why_not_native(plan.info) or head_product.why_unsupported(w.shape[1], w.shape[2])
+    return why_before_hopper(plan.info) or head_product.why_unsupported(w.shape[1], w.shape[2])
 
 
 def multiply_portably(plan: Plan, a: torch.Tensor, w: torch.Tensor, out: torch.Tensor, backend: str) -> None:

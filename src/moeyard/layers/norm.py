@@ -7,11 +7,12 @@ import torch
 from moeyard.formats.elements import FP32
 from moeyard.formats.encode import allocate_quantized, empty_quantized
 from moeyard.formats.numbers import FORMATS
-from moeyard.layers.spec import Normed, WeightedSum, check_out_format, checked_eps, why_not_native
+from moeyard.layers.spec import Normed, WeightedSum, check_out_format, checked_eps
 from moeyard.matmul.api import MAX_ROWS, Activations
 from moeyard.moe import stages
 from moeyard.quant.api import quantize
 from moeyard.runtime.checks import HALF_DTYPES, check_limit, check_tensor
+from moeyard.runtime.device import why_before_hopper
 from moeyard.runtime.ops import imported_on_use, op
 from moeyard.runtime.plan import Plan
 
@@ -131,7 +132,9 @@ def _why_unsupported(backend: str, plan: Plan, width: int) -> str | None:
     if backend != "native":
         return None
     return (
-        f"rows are {width} wide; it takes multiples of {step}" if width % step else why_not_native(plan.info)
+        f"rows are {width} wide; it takes multiples of {step}"
+        if width % step
+        else why_before_hopper(plan.info)
     )
 
 

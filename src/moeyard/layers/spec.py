@@ -9,7 +9,6 @@ from moeyard.attention.cache.layouts import LatentViews
 from moeyard.formats.numbers import format_named
 from moeyard.matmul.api import Activations
 from moeyard.runtime.checks import check_number
-from moeyard.runtime.device import DeviceInfo, sm_number
 
 
 class WeightedSum(NamedTuple):
@@ -43,11 +42,6 @@ class NewTokens(NamedTuple):
     interleaved: bool
     eps: float
     kv_scale: torch.Tensor | None  # [tokens]; a single value has stride 0
-
-
-def why_not_native(info: DeviceInfo) -> str | None:
-    """The C++ kernels overlap their launches, which older GPUs cannot."""
-    return None if sm_number(info.arch) >= 90 else f"it needs sm_90 or later, and this GPU is {info.arch}"
 
 
 def checked_eps(eps: object) -> float:

@@ -14,7 +14,7 @@ from moeyard.matmul.space import Gate
 from moeyard.moe import reference
 from moeyard.moe.spec import RoutingRule, SortedRows
 from moeyard.quant.api import quantize
-from moeyard.runtime.device import sm_number
+from moeyard.runtime.device import why_before_hopper
 from moeyard.runtime.plan import Plan
 
 # The native kernels move 8 elements at a time, and hold a whole row in a block's registers.
@@ -28,9 +28,8 @@ def choose(plan: Plan, named: str | None, *widths: int) -> str:
     def why_unsupported(backend: str) -> str | None:
         if backend != "native":
             return None
-        arch = plan.info.arch
-        if sm_number(arch) < 90:
-            return f"it needs sm_90 or later, and this GPU is {arch}"
+        if reason := why_before_hopper(plan.info):
+            return reason
         for width in widths:
             if width % NATIVE_WIDTH_STEP or width > NATIVE_MAX_WIDTH:
                 return (

@@ -56,6 +56,11 @@ def sm_number(arch: str) -> int:
     return int(arch.removeprefix("sm_")) if arch.startswith("sm_") else 0
 
 
+def why_before_hopper(info: DeviceInfo) -> str | None:
+    """The objection of a C++ kernel that overlaps its launch, which older GPUs cannot."""
+    return None if sm_number(info.arch) >= 90 else f"it needs sm_90 or later, and this GPU is {info.arch}"
+
+
 def made_current(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Triton launches on the current device, whichever holds the tensors."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
