@@ -165,11 +165,10 @@ def _group_lists(
     plan: Plan, call: DecodeArguments, problem: Problem, variant: Variant, named: str | None
 ) -> list[groups.GroupList]:
     """Empty for the plain launch, which is the only one that a named configuration describes."""
+    batch = groups.Batch(problem, len(call.out), call.capacity)
+    if (sizes := groups.choose_sizes(batch, plan.info)) is None:
+        return []
     if named is not None:
-        if call.max_queries <= MOST_PLAIN_QUERIES:
-            return []
         message = f"config {named!r} is not used with over {MOST_PLAIN_QUERIES} queries a request"
         warnings.warn(message, RuntimeWarning, stacklevel=4)
-    batch = groups.Batch(problem, len(call.out), call.capacity)
-    sizes = groups.choose_sizes(batch, plan.info)
-    return [*groups.group_lists(batch, sizes, variant, plan.info)] if sizes else []
+    return [*groups.group_lists(batch, sizes, variant, plan.info)]
