@@ -49,12 +49,7 @@ DEVICE void find_offsets(const RouteAndSortParams& p, const u32* tokens_of, int*
 #pragma unroll
   for (int index = 0; index < kScanned; ++index)
     own += counts[index] = __popc(tokens_of[lane * kScanned + index]);
-  int end = own;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int before = __shfl_up_sync(kWholeWarp, end, distance);
-    if (lane >= distance) end += before;
-  }
+  const int end = running_sum(own, lane);
   int row = end - own;
 #pragma unroll
   for (int index = 0; index < kScanned; ++index) {

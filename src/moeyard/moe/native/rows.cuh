@@ -3,10 +3,9 @@
 
 #include "hopper.cuh"
 #include "quantize.cuh"
+#include "warp_scan.cuh"
 
 using namespace elements;
-
-constexpr u32 kWholeWarp = ~0u;
 
 enum Quantizing { kNotAtAll, kByRow, kByGroup };  // as `quantizing` of rows.py gives it
 

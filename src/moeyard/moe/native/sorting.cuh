@@ -64,13 +64,7 @@ DEVICE void scan_counts(const SortParams& p, int* next_row, const int* other_pai
   int rows = 0;
   for (int expert = lane; expert - lane < p.experts; expert += 32) {
     const int own = expert < p.experts ? next_row[expert] + other_pairs[expert] : 0;
-    int end = own;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int before = __shfl_up_sync(kWholeWarp, end, distance);
-      if (lane >= distance) end += before;
-    }
-    end += rows;
+    const int end = running_sum(own, lane) + rows;
     if (expert < p.experts) {
       next_row[expert] += end - own;
       if (writes_offsets) p.offsets[expert] = end - own;

@@ -5,6 +5,7 @@
 #include "hopper.cuh"
 #include "requests.cuh"
 #include "warp_math.cuh"
+#include "warp_scan.cuh"
 
 constexpr int kThreads = THREADS, kWarps = kThreads / 32;
 
@@ -36,12 +37,7 @@ DEVICE Range own_groups(const Params& p, u32 queries) {
 DEVICE u32 sum_before(u32 own, u32& total) {
   __shared__ u32 warp_totals[kWarps];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  u32 through = own;
-#pragma unroll
-  for (int step = 1; step < 32; step *= 2) {
-    const u32 below = __shfl_up_sync(kAllLanes, through, step);
-    if (lane >= step) through += below;
-  }
+  const u32 through = running_sum(own, lane);
   __syncthreads();  // the previous totals have been read
   if (lane == 31) warp_totals[warp] = through;
   __syncthreads();  // the totals are written
