@@ -1,13 +1,13 @@
 """DeepSeek-V3.2, GLM-5 and DeepSeek-V4 with our attention and indexer, against transformers' own."""
 
 import copy
-import inspect
 import warnings
 from collections import Counter
 
 import pytest
 import torch
 import transformers
+from stepping import cache_keyword
 
 from moeyard.integrations.transformers import indexers, load, patch, sparse_attention
 from moeyard.integrations.transformers.building import narrow_fp32_norms
@@ -21,10 +21,8 @@ SETTINGS = {
     "deepseek_v4": {"head_dim": 512, "partial_rotary_factor": 0.125, "index_head_dim": 128, "index_topk": 3},
 }
 PROMPT, TOKENS = 21, 33
-LIMITS = {
-    torch.float16: 3e-3,
-    torch.bfloat16: 2e-2,
-}  # of a layer's output, most of it the projections' rounding
+# Of a layer's output. Most of it is the projections' rounding.
+LIMITS = {torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 
 @pytest.fixture(params=SETTINGS)
@@ -57,10 +55,6 @@ def calls(monkeypatch):
 
 def patched(model, **options):
     return patch(copy.deepcopy(model), experts=None, **options)
-
-
-def cache_keyword(model):
-    return "cache" if "cache" in inspect.signature(model.model.forward).parameters else "past_key_values"
 
 
 def new_cache(model, is_static=False):

@@ -4,13 +4,13 @@ The GEMM, attention and `quantize` need Hopper itself, so their torch backends s
 """
 
 import contextlib
-import ctypes
 import functools
-import hashlib
 import subprocess
 import tempfile
 from pathlib import Path
 from unittest import mock
+
+from shims import cached_library, cpu_as_h100, launch_of
 
 from moeyard.attention.cache import api as cache_api
 from moeyard.attention.decode import api as decode_api
@@ -21,8 +21,6 @@ from moeyard.matmul import weight
 from moeyard.matmul.native import gemm
 from moeyard.moe.reference import swiglu
 from moeyard.quant.native import blocks, streaming
-from moeyard.runtime import backends, memo, program
-from moeyard.runtime.cpp import cache
 from moeyard.runtime.device import H100
 
 COMPILER = "g++"
@@ -35,10 +33,7 @@ _CHECKS = ("-fsanitize=alignment,bounds,shift-exponent", "-fsanitize-undefined-t
 @contextlib.contextmanager
 def h100_on_cpu():
     changes = (
-        (memo, "device_info", lambda _: H100),
         (weight, "device_info", lambda _: H100),
-        (backends, "_why_no_native", lambda _: None),
-        (program, "load_on", lambda source, _: Kernel(source)),
         (gemm, "launch", lambda plan, problem, operands, _: plan.compute(_product, problem, operands)),
         (decode_api, "_launch", lambda plan, call, *_: plan.compute(decode_reference.mla_decode, call)),
         (cache_api, "_launch_native", lambda plan, *call: plan.compute(cache_api._reference, *call)),
@@ -46,10 +41,9 @@ def h100_on_cpu():
         (blocks, "launch", lambda plan, x, _, __, out: plan.compute(encode_into, out, x, "floor")),
         (blocks, "raise_global_scale", lambda plan, x, _, out: plan.compute(find_global_scale, out, x)),
     )
-    with contextlib.ExitStack() as stack:
+    with cpu_as_h100(Kernel), contextlib.ExitStack() as stack:
         for change in changes:
             stack.enter_context(mock.patch.object(*change))
-        stack.callback(memo.forget)
         yield
 
 
@@ -79,14 +73,7 @@ class Kernel:
 
 @functools.cache
 def _loaded(source):
-    identity = repr((_OPTIONS, _CHECKS, source.defines, source.files, _SHIM.read_text()))
-    key = f"{source.entry}-cpu-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
-    if (library := cache.load(key)) is None:
-        cache.store(key, library := _compile(source))
-    with tempfile.NamedTemporaryFile(suffix=".so") as file:
-        file.write(library)
-        file.flush()
-        return ctypes.CDLL(file.name).launch
+    return launch_of(cached_library(source, _compile, _OPTIONS, _CHECKS, _SHIM.read_text()))
 
 
 def _compile(source):

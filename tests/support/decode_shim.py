@@ -1,18 +1,16 @@
 """Runs the C++ that lists, divides and merges `mla_decode`'s work on a CPU, around a scalar attention."""
 
 import contextlib
-import dataclasses
 import re
 from pathlib import Path
 from unittest import mock
 
 import cuda_shim
 import torch
+from shims import cpu_as_h100
 
-from moeyard.runtime import backends, memo, program
 from moeyard.runtime.cpp.params import TensorMap
 from moeyard.runtime.cpp.source import KernelSource
-from moeyard.runtime.device import H100
 
 _PIPELINE_CONSTANTS = ("STAGES", "CLUSTER", "PREFETCH", "IN_FLIGHT", "SHARED_BYTES", "GATHER")
 _ASSEMBLY = {"mov.u32": "index = threadIdx.x;", "ex2": "x = exp2f(x);"}  # the rest is never called
@@ -54,7 +52,7 @@ class _OnCpu(KernelSource):
         }
 
 
-def _kernel(source, _device):
+def _kernel(source):
     constants = dict(source.constants)
     if source.entry == "mla_decode":  # so that few are compiled
         constants |= dict.fromkeys(_PIPELINE_CONSTANTS, 1)
@@ -65,13 +63,10 @@ def _kernel(source, _device):
 def decode_on_cpu(sms=8):
     """Within it the CPU is an H100 with few SMs, and new tensors hold NaN or the largest integer."""
     with (
-        mock.patch.object(memo, "device_info", lambda _: dataclasses.replace(H100, sm_count=sms)),
-        mock.patch.object(backends, "_why_no_native", lambda _: None),
-        mock.patch.object(program, "load_on", _kernel),
+        cpu_as_h100(_kernel, sms),
         mock.patch.object(TensorMap, "encoder", lambda *_: lambda _: bytes(128)),
         contextlib.ExitStack() as stack,
     ):
         stack.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
-        stack.callback(memo.forget)
         torch.use_deterministic_algorithms(True)
         yield

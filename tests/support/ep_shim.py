@@ -1,9 +1,7 @@
 """Runs the C++ dispatch and combine kernels on a CPU, so that their logic is tested without a GPU."""
 
 import contextlib
-import ctypes
 import functools
-import hashlib
 import subprocess
 import tempfile
 import threading
@@ -12,8 +10,9 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+from shims import cached_library, launch_of
+
 from moeyard.runtime import backends, program
-from moeyard.runtime.cpp import cache
 from moeyard.runtime.cpp.source import INCLUDE_DIR, KernelSource
 from moeyard.runtime.plan import Geometry
 
@@ -45,10 +44,7 @@ class _Library:
     def run_blocks(self, packed: bytes, first: int, end: int) -> None:
         """A block's shared memory is static, so each thread loads a copy of its own."""
         if not hasattr(self._copies, "launch"):
-            with tempfile.NamedTemporaryFile(suffix=".so") as file:
-                file.write(self._code)
-                file.flush()
-                self._copies.launch = ctypes.CDLL(file.name).launch
+            self._copies.launch = launch_of(self._code)
         self._copies.launch(packed, first, end)
 
 
@@ -67,13 +63,7 @@ class _ShimmedKernel:
 def _built(source: KernelSource, wave: int) -> _Library:
     constants = dict(source.constants) | {"THREADS": _WAVES * wave, "WAVE": wave}
     source = KernelSource.of(source.path, source.entry, **constants)
-    identity = repr((_OPTIONS, source.defines, source.files, _SHIM.read_text()))
-    key = f"{source.entry}-cpu-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
-    library = cache.load(key)
-    if library is None:
-        library = _compile(source)
-        cache.store(key, library)
-    return _Library(library)
+    return _Library(cached_library(source, _compile, _OPTIONS, _SHIM.read_text()))
 
 
 def _compile(source: KernelSource) -> bytes:

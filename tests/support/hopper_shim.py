@@ -2,17 +2,15 @@
 
 import contextlib
 import ctypes
-import dataclasses
 import functools
-import hashlib
 import struct
 import subprocess
 import tempfile
 from pathlib import Path
 from unittest import mock
 
-from moeyard.runtime import backends, memo, program
-from moeyard.runtime.cpp import cache
+from shims import cached_library, cpu_as_h100, launch_of
+
 from moeyard.runtime.cpp.params import TensorMap
 from moeyard.runtime.cpp.source import INCLUDE_DIR
 from moeyard.runtime.device import H100
@@ -39,14 +37,10 @@ extern "C" bool launch(void* params, int grid, int threads, int shared_bytes, in
 def hopper_on_cpu(sms=4):
     """Within it the CPU is an H100 with few SMs."""
     with (
-        mock.patch.object(memo, "device_info", lambda _: dataclasses.replace(H100, sm_count=sms)),
-        mock.patch.object(backends, "_why_no_native", lambda _: None),
-        mock.patch.object(program, "load_on", lambda source, _: _kernel(source)),
+        cpu_as_h100(_kernel, sms),
         mock.patch.object(TensorMap, "encoder", lambda self, _: functools.partial(_encoded, self)),
     ):
-        memo.forget()
         yield
-    memo.forget()
 
 
 def _encoded(tensor_map, address):
@@ -62,10 +56,7 @@ def _encoded(tensor_map, address):
 
 class _Kernel:
     def __init__(self, code):
-        with tempfile.NamedTemporaryFile(suffix=".so") as file:
-            file.write(code)
-            file.flush()
-            self._launch = ctypes.CDLL(file.name).launch
+        self._launch = launch_of(code)
         self._launch.restype = ctypes.c_bool
 
     def launcher(self, geometry, packed):
@@ -80,12 +71,7 @@ class _Kernel:
 
 @functools.cache
 def _kernel(source):
-    identity = repr((_OPTIONS, source.defines, source.files, _SHIM.read_text()))
-    key = f"{source.entry}-cpu-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
-    if (code := cache.load(key)) is None:
-        code = _compile(source)
-        cache.store(key, code)
-    return _Kernel(code)
+    return _Kernel(cached_library(source, _compile, _OPTIONS, _SHIM.read_text()))
 
 
 def _compile(source):
