@@ -203,9 +203,8 @@ class _Loader:
         if self._is_kept_in_fp32(name, torch.float16) or self._is_widened_on_request(stored):
             return None
         if type(owner) is torch.nn.Linear and path.endswith(".kv_b_proj"):
-            if (
-                self.checkpoint.family.caches_latents
-            ):  # 16 bits hold an MX format's values, so one copy will do
+            if self.checkpoint.family.caches_latents:
+                # 16 bits hold an MX format's values, so one copy will do.
                 return None if record.name in MX_FORMATS else AbsorbedLinear
             kind: Any = ExpandingLinear
         elif type(owner) is torch.nn.Linear:

@@ -99,11 +99,25 @@ class MoeyardSparseImpl(SparseMLACommonImpl):
     def record_logical_topk_ready(self) -> None:
         """No other stream turns the positions into slots."""
 
-    def choose_keys(self, q: torch.Tensor, *operands: Any, starts: torch.Tensor, most_queries: int) -> None:
-        """`operands` follow `q` in `index_top_k`. A graph's padding rows have no request, and get no keys."""
-        weights, cache, table, seq_lens = operands
+    def choose_keys(
+        self,
+        q: torch.Tensor,
+        weights: torch.Tensor,
+        cache: torch.Tensor,
+        table: torch.Tensor,
+        seq_lens: torch.Tensor,
+        *,
+        starts: torch.Tensor,
+        most_queries: int,
+    ) -> None:
+        """A graph's padding rows have no request, and get no keys."""
         index_top_k(
-            *(q, weights, cache, table, seq_lens, self._model_config.hf_text_config.index_topk),
+            q,
+            weights,
+            cache,
+            table,
+            seq_lens,
+            self._model_config.hf_text_config.index_topk,
             qo_indptr=starts,
             max_queries=next_power_of_two(most_queries),
             max_context=self._model_config.max_model_len,
@@ -119,7 +133,9 @@ class MoeyardSparseImpl(SparseMLACommonImpl):
         self, q: Any, cache: torch.Tensor, table: torch.Tensor, request_ids: torch.Tensor
     ) -> torch.Tensor:
         out, _ = sparse_mla(
-            *(q, cache, self._positions(len(q[0]))),
+            q,
+            cache,
+            self._positions(len(q[0])),
             softmax_scale=self.scale,
             block_table=table,
             request_ids=request_ids[: len(q[0])],

@@ -169,9 +169,8 @@ def _decoder_calls(serving: Serving, decoder: Any) -> Calls:
             formats = layer.attention.activation_format, layer.out_format, own.cached.kv_cache.dtype
             kinds[(*map(_kind_of, weights), *formats)] = layer, own.cached
         for layer, cached in kinds.values():
-            alone = copy.copy(
-                layer
-            )  # a call may stop and start again, which the other ranks would not follow
+            # A call may stop and start again, which the other ranks would not follow.
+            alone = copy.copy(layer)
             alone.all_reduce = layer.all_reduce and (lambda rows: rows)
             yield functools.partial(call, alone, cached, tokens)
 
