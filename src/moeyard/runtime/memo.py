@@ -41,10 +41,12 @@ class Memo:
         _memos.add(self)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], results: Sequence[torch.Tensor] = ()) -> Any:
-        facts: list[Any] = [settings.per_call_variables(), *kwargs]
+        facts = settings.per_call_variables()
+        if kwargs:
+            facts += kwargs
         tensors: list[torch.Tensor] = []
         addresses: list[int] = []
-        if not _describe((*args, *kwargs.values()), facts, tensors, addresses):
+        if not _describe((*args, *kwargs.values()) if kwargs else args, facts, tensors, addresses):
             return self._run_once(args, kwargs, results)
         signature = tuple(facts)
         if (known := self._programs.get(signature)) is None:

@@ -8,13 +8,15 @@ from pathlib import Path
 
 BACKENDS = ("native", "triton", "torch")
 OPS = ("quantize", "gemm", "mla", "indexer", "ep", "moe", "layers")
-_PER_CALL = tuple(map(os.environ.encodekey, ("MOEYARD_BACKEND", "MOEYARD_DISABLE", "MOEYARD_DEBUG_DUMP")))
+_BACKEND, _DISABLE, _DUMP = map(
+    os.environ.encodekey, ("MOEYARD_BACKEND", "MOEYARD_DISABLE", "MOEYARD_DEBUG_DUMP")
+)
 _raw_value = os.environ._data.get  # type: ignore[attr-defined]
 
 
-def per_call_variables() -> tuple[object, ...]:
+def per_call_variables() -> list[object]:
     """Changes when a variable that steers calls does. `os.environ.get` would cost microseconds for each."""
-    return tuple(map(_raw_value, _PER_CALL))
+    return [_raw_value(_BACKEND), _raw_value(_DISABLE), _raw_value(_DUMP)]
 
 
 def requested_backend(op: str) -> str | None:

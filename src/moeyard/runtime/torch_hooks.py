@@ -32,9 +32,14 @@ _empty_on_current_gpu = _private("_C._dynamo.guards._empty_strided_cuda", None)
 
 def allocator(device: torch.device) -> Callable[[Sizes, Sizes, torch.dtype], torch.Tensor]:
     """A function of a shape, strides and a dtype. It holds until the current device changes."""
-    if _empty_on_current_gpu and device.type == "cuda" and device.index == current_device():
+    if _empty_on_current_gpu and (index := _gpu_index(device)) is not None and index == current_device():
         return _empty_on_current_gpu
     return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+@functools.cache  # a device makes its `type` anew each time, which is slower
+def _gpu_index(device: torch.device) -> int | None:
+    return device.index if device.type == "cuda" else None
 
 
 def mark_static_address(tensor: torch.Tensor) -> None:

@@ -36,6 +36,9 @@ def builder(tree: Any, getter: Callable[[torch.Tensor], Callable[[Any], Any]]) -
     if (branches := _branches(tree)) is None or not tensors_in(tree):
         return lambda _: tree
     builders, assemble = [builder(part, getter) for part in branches[0]], branches[1]
+    if type(tree) is tuple and len(tree) == 2:  # what most ops return
+        first, second = builders
+        return lambda source: (first(source), second(source))
     return lambda source: assemble([build(source) for build in builders])
 
 
