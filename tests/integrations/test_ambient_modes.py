@@ -71,6 +71,16 @@ def test_a_backward_pass_raises_where_it_would_be_wrong(tiny_model, name, expert
         logits.sum().backward()
 
 
+@pytest.mark.parametrize(("name", "experts"), [("mixtral", "mxfp4"), ("deepseek_v3", None)])
+def test_a_compiled_backward_pass_raises_too(tiny_model, name, experts):
+    model, ids = patch(tiny_model(name, first_k_dense_replace=2), experts=experts), batch(CPU, 4)[0]
+    expected = model(ids).logits
+    logits = torch.compile(model.requires_grad_(), backend="aot_eager", fullgraph=True)(ids).logits
+    assert torch.equal(logits, expected)
+    with pytest.raises(RuntimeError, match="ran on moeyard's kernels, which have no gradients"):
+        logits.sum().backward()
+
+
 def test_a_packed_linear_layer_refuses_only_the_gradients_that_pass_through_it(block_fp8):
     model, x = load(block_fp8, device=CPU), torch.ones(1, 64, dtype=torch.bfloat16, requires_grad=True)
     with pytest.raises(RuntimeError, match="PackedLinear ran on"):

@@ -170,3 +170,14 @@ def test_saves_from_the_gpu(tiny_model, tmp_path, device):
     assert torch.equal(
         load(tmp_path, dtype=torch.float16)(IDS.to(device)).logits, model(IDS.to(device)).logits
     )
+
+
+def test_no_upload_starts_before_the_config_is_whole(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        transformers.PreTrainedModel, "save_pretrained", lambda *_, **__: pytest.fail("it saved")
+    )
+    with (
+        pytest.warns(UserWarning, match="at random"),
+        pytest.raises(ValueError, match=r"call model\.push_to_hub"),
+    ):
+        patch(tiny_model("granitemoe")).save_pretrained(tmp_path, push_to_hub=True)

@@ -45,7 +45,7 @@ def refusing_backward(result: torch.Tensor, module: torch.nn.Module, *inputs: to
 
     A forward pass cannot raise: many run with gradients on, and never ask for one.
     """
-    if not torch.is_grad_enabled() or torch.compiler.is_compiling():  # a compiler traces backward at once
+    if not torch.is_grad_enabled():
         return result
     sources = [each for each in itertools.chain(inputs, module.parameters()) if each.requires_grad]
     return _NoGradient.apply(type(module).__name__, result, *sources) if sources else result
@@ -54,11 +54,19 @@ def refusing_backward(result: torch.Tensor, module: torch.nn.Module, *inputs: to
 class _NoGradient(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, name: str, result: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
-        context.owner = name
+        context.owner, context.layouts = name, [(each.shape, each.dtype) for each in sources]
         return result.clone()  # torch would refuse a later write to a view
 
     @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> Any:
-        raise RuntimeError(
-            f"{context.owner} ran on moeyard's kernels, which have no gradients; use the unpatched model"
-        )
+    def backward(context: Any, gradient: torch.Tensor) -> Any:
+        never = _refuse_gradient(gradient, context.owner)
+        return None, None, *(never.to(dtype).expand(shape) for shape, dtype in context.layouts)
+
+
+@torch.library.custom_op("moeyard::refuse_gradient", mutates_args=())
+def _refuse_gradient(gradient: torch.Tensor, owner: str) -> torch.Tensor:
+    """An operator, since a compiler traces the backward pass even if it never runs."""
+    raise RuntimeError(f"{owner} ran on moeyard's kernels, which have no gradients; use the unpatched model")
+
+
+_refuse_gradient.register_fake(lambda gradient, owner: gradient.new_empty(()))

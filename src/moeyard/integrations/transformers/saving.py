@@ -67,6 +67,11 @@ class SavesPacked:
             name: _linear_record(each) for name, each in modules.items() if isinstance(each, PackedLinear)
         }
         guard = guard_against_misreading(family, (records[1] for records in experts.values() if records))
+        if guard and options.get("push_to_hub"):
+            raise ValueError(
+                "save_pretrained would upload before the config is whole, and transformers would then "
+                "misread the experts; call model.push_to_hub"
+            )
         respell = functools.partial(_respell, family)
         if state_dict is not None:
             state_dict = dict(state_dict)
