@@ -142,9 +142,16 @@ DEVICE void send_routing(const DispatchParams& p, const DispatchLink& link, int 
   }
 }
 
+// The route of this lane's token in the share's tile that begins at `first`. Only the last wave has any.
+DEVICE Route route_in_tile(const DispatchParams& p, const Share& share, int first) {
+  if (wave_id() != kWaves - 1) return {};
+  return read_route(p, first + lane_id(), lane_id() < kTile && first + lane_id() < share.end_row());
+}
+
 // On rank r the share's rows follow `lower[r]` of the lower ranks, and `earlier[r]` of the earlier shares.
+// `route` is that in the first tile.
 DEVICE void send_share(const DispatchParams& p, const DispatchLink& link, Copier& copier, const Share& share,
-                       const int* lower, const int* earlier) {
+                       Route route, const int* lower, const int* earlier) {
   __shared__ int tile_rows[kTile][WORLD];
   const bool is_router = wave_id() == kWaves - 1;
   const int lane = lane_id(), end = share.end_row();
@@ -153,9 +160,7 @@ DEVICE void send_share(const DispatchParams& p, const DispatchLink& link, Copier
   for (int rank = 0; rank < WORLD; ++rank) cursors[rank] = lower[rank] + earlier[rank];
 
   for (int first = share.first_row(); first < end; first += kTile) {
-    Route route;
     if (is_router) {
-      route = read_route(p, first + lane, lane < kTile && first + lane < end);
 #pragma unroll
       for (int rank = 0; rank < WORLD; ++rank) {
         const bool goes = route.ranks >> rank & 1;
@@ -186,7 +191,10 @@ DEVICE void send_share(const DispatchParams& p, const DispatchLink& link, Copier
         copy_row_piece<WORLD>(copier, x, p.data_bytes, scales, p.scale_bytes, piece, place);
       }
     }
-    if (first + kTile < end) sync_block();  // the next tile overwrites these rows
+    if (first + kTile < end) {
+      route = route_in_tile(p, share, first + kTile);
+      sync_block();  // the next tile overwrites these rows
+    }
   }
 }
 
@@ -242,6 +250,10 @@ KERNEL dispatch(const GRID_CONSTANT DispatchParams p) {
   if (p.sends) count_tokens(p, tells ? p.tokens : own.first_row(), tells ? sent : earlier);
   if (tells) tell_counts(p, link, epoch, sent);
 
+  // Get ready to send while the counts travel.
+  const Route first_route = p.sends ? route_in_tile(p, own, own.first_row()) : Route{};
+  Copier copier;
+
   // Counts are awaited before rows, so a rank that is only held up by a dead one is never blamed.
   // A combine proves that every peer is done with its last rows. Without one, their new counts do.
   const int peers = p.receives || link.state_at_launch().uncombined ? WORLD : p.rank;
@@ -256,16 +268,16 @@ KERNEL dispatch(const GRID_CONSTANT DispatchParams p) {
   // Send this block's share, and any that others have handed over.
   bool is_receiver = keeps_share && block_id() == 0;
   if (p.sends) {
-    Copier copier;
     int shares = keeps_share;
-    if (keeps_share && is_sound) send_share(p, link, copier, own, lower, earlier);
+    if (keeps_share && is_sound) send_share(p, link, copier, own, first_route, lower, earlier);
     handover.for_adopted_shares([&](int index) {
       const Share share = share_at(index);
       if (thread_id() < WORLD) earlier[thread_id()] = 0;
       sync_block();  // the counts are zero
       count_tokens(p, share.first_row(), earlier);
+      const Route route = route_in_tile(p, share, share.first_row());
       sync_block();  // the counts are whole
-      if (is_sound) send_share(p, link, copier, share, lower, earlier);
+      if (is_sound) send_share(p, link, copier, share, route, lower, earlier);
       if (pads) pad(link, received, index, p.blocks);
       ++shares;
     });

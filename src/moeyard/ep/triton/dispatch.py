@@ -33,6 +33,15 @@ class _Batch(NamedTuple):
     quantizes: tl.tensor
 
 
+class _Tile(NamedTuple):
+    """The routing of a few tokens."""
+
+    token: tl.tensor  # -1 past the batch's end
+    experts: tl.tensor
+    is_bad: tl.tensor
+    weights: tl.tensor
+
+
 def dispatch(
     base: tl.int64,
     status: tl.int64,
@@ -62,18 +71,20 @@ def dispatch(
     routing = _Routing(ids, ids_are_int64, placement, rank, weights, own_ids, own_weights)
     state = protocol.state(link, C)
     protocol.start(link, C)
-    epoch = tl.load(state + DISPATCH_EPOCH) + sends
+    epoch, is_uncombined = tl.load(state + DISPATCH_EPOCH) + sends, tl.load(state + UNCOMBINED) != 0
+    peers = base_of(link, tl.arange(0, C.RANKS), C)
     batch = _Batch(x, x_scales, x_stride, x_scales_stride, tokens, data_bytes, scale_bytes, quantizes)
 
     # Count. Program 0 has no tokens before its share, so it counts them all, for the peers.
     is_first = tl.program_id(0) == 0
     counts = _count_tokens(routing, tl.where(is_first, tokens, _tokens_before(batch, tl.program_id(0), C)), C)
     if is_first & (sends != 0):
-        _tell_counts(link, epoch, counts, C)
+        _tell_counts(link, peers, epoch, counts, C)
+    own_tile = _first_tile_of(routing, batch, tl.program_id(0), C)  # read while the counts travel
 
     # Counts are awaited before rows, so a rank that is only held up by a dead one is never blamed.
     # A combine proves that every peer is done with its last rows. Without one, their new counts do.
-    needs_all = (receives != 0) | (tl.load(state + UNCOMBINED) != 0)
+    needs_all = (receives != 0) | is_uncombined
     sent, is_sound, outcome = _wait_for_counts(link, epoch, tl.where(needs_all, C.WORLD, rank), C)
     lower = tl.sum(tl.where(tl.arange(0, sent.shape[0])[:, None] < rank, sent, 0), axis=0)
     received, pads = tl.sum(rows.column(sent, rank)), (receives != 0) & is_sound
@@ -81,13 +92,13 @@ def dispatch(
     # Send this program's share, and then any that others have handed over.
     has_own, search = protocol.own_share(link, outcome, C)
     if has_own & is_sound:
-        _send(link, routing, batch, tl.program_id(0), lower + tl.where(is_first, 0, counts), C)
+        _send(link, routing, batch, tl.program_id(0), own_tile, lower + tl.where(is_first, 0, counts), C)
     shares, is_receiver = has_own.to(tl.int32), has_own & is_first
     share, search = protocol.next_share(link, search, C)
     while share >= 0:
         if is_sound:
             cursors = lower + _count_tokens(routing, _tokens_before(batch, share, C), C)
-            _send(link, routing, batch, share, cursors, C)
+            _send(link, routing, batch, share, _first_tile_of(routing, batch, share, C), cursors, C)
         if pads:
             _pad(link, received, share, tl.num_programs(0), C)
         shares, is_receiver = shares + 1, is_receiver | (share == 0)
@@ -119,16 +130,36 @@ def _tokens_before(batch: _Batch, share: tl.tensor, C: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def _first_tile_of(routing: _Routing, batch: _Batch, share: tl.tensor, C: tl.constexpr) -> _Tile:
+    return _read_tile(routing, batch, _tokens_before(batch, share, C), C)
+
+
+@triton.jit
+def _read_tile(routing: _Routing, batch: _Batch, first: tl.tensor, C: tl.constexpr) -> _Tile:
+    token = first + tl.arange(0, C.TILE)
+    token = tl.where(token < batch.tokens, token, -1)
+    entry, exists = _entries_of(token, C)
+    weights = tl.load(pointer(routing.weights, tl.float32) + entry, mask=exists, other=0.0)
+    experts, is_bad = _read_ids(routing, token, C)
+    return _Tile(token, experts, is_bad, weights)
+
+
+@triton.jit
 def _send(
-    link: Link, routing: _Routing, batch: _Batch, share: tl.tensor, cursors: tl.tensor, C: tl.constexpr
+    link: Link,
+    routing: _Routing,
+    batch: _Batch,
+    share: tl.tensor,
+    first: _Tile,
+    cursors: tl.tensor,
+    C: tl.constexpr,
 ) -> None:
     """`cursors` has, for each rank, the place of the share's first row there."""
     begin, end, pieces = _items_of(batch, share, C)
     first_tile, end_tile = rows.tiles_within(begin, end, pieces)
+    token, experts, is_bad, weights = first
     for tile in range(first_tile, end_tile):
-        token = tile * C.TILE + tl.arange(0, C.TILE)
-        token = tl.where(token < batch.tokens, token, -1)
-        experts, is_bad = _read_ids(routing, token, C)
+        theirs = base_of(link, tl.arange(0, C.RANKS), C)[None, :]
         goes = _destinations(experts, C)
         places = tl.where(goes != 0, cursors[None, :] + tl.cumsum(goes, axis=0) - 1, -1)
         cursors += tl.sum(goes, axis=0)
@@ -137,8 +168,7 @@ def _send(
         first_piece, end_piece = rows.pieces_within(begin, end, tile, pieces)
         if first_piece == 0:  # of the programs that split a tile, one sends its routing
             tl.store(pointer(link.status, tl.int64) + 1 + tl.zeros(is_bad.shape, tl.int32), 1, mask=is_bad)
-            _send_routing(link, routing, token, experts, places, C)
-        theirs = base_of(link, tl.arange(0, C.RANKS), C)[None, :]
+            _send_routing(link, theirs, routing, token, experts, weights, places, C)
         targets = rows.columns_of(rows.addresses(theirs + C.AT_DATA, places, batch.data_bytes), C.WORLD)
         scale_targets = rows.addresses(theirs + C.AT_SCALES, places, batch.scale_bytes)
         source = rows.addresses(batch.x, token, batch.x_stride)
@@ -148,13 +178,22 @@ def _send(
             rows.copy_pieces(source, targets, batch.data_bytes, first_piece, end_piece, C)
         elif C.WIRE_FORMAT != 0:
             rows.quantize_pieces(source, targets, scale_targets, first_piece, end_piece, C)
+        # Under a branch, the old values would have to outlive the copy.
+        following = tl.where(tile + 1 < end_tile, (tile + 1) * C.TILE, batch.tokens)
+        token, experts, is_bad, weights = _read_tile(routing, batch, following, C)
+
+
+@triton.jit
+def _entries_of(token: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """[tokens, choices]: where each choice lies in the routing, and whether it exists."""
+    k = tl.arange(0, C.CHOICES)[None, :]
+    return token[:, None] * C.TOP_K + k, (token >= 0)[:, None] & (k < C.TOP_K)
 
 
 @triton.jit
 def _read_ids(routing: _Routing, token: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The slots of each token, with -1 where skipped, and which of those ids were bad."""
-    k = tl.arange(0, C.CHOICES)[None, :]
-    entry, exists = token[:, None] * C.TOP_K + k, (token >= 0)[:, None] & (k < C.TOP_K)
+    entry, exists = _entries_of(token, C)
     if routing.are_int64 != 0:
         given = tl.load(pointer(routing.ids, tl.int64) + entry, mask=exists, other=-1)
     else:
@@ -202,9 +241,9 @@ def _count_tokens(routing: _Routing, end: tl.tensor, C: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def _tell_counts(link: Link, epoch: tl.tensor, counts: tl.tensor, C: tl.constexpr) -> None:
+def _tell_counts(link: Link, peers: tl.tensor, epoch: tl.tensor, counts: tl.tensor, C: tl.constexpr) -> None:
     peer, rank = tl.arange(0, C.RANKS)[:, None], tl.arange(0, C.RANKS)[None, :]
-    theirs = _count_signals(base_of(link, peer, C), epoch, C) + link.rank * C.WORLD + rank
+    theirs = _count_signals(peers[:, None], epoch, C) + link.rank * C.WORLD + rank
     words = tl.broadcast_to(protocol.signal_word(epoch, counts)[None, :], C.RANKS, C.RANKS)
     tl.atomic_xchg(theirs, words, mask=(peer < C.WORLD) & (rank < C.WORLD), sem="relaxed", scope="sys")
 
@@ -223,23 +262,29 @@ def _wait_for_counts(
 
 @triton.jit
 def _send_routing(
-    link: Link, routing: _Routing, token: tl.tensor, experts: tl.tensor, places: tl.tensor, C: tl.constexpr
+    link: Link,
+    theirs: tl.tensor,
+    routing: _Routing,
+    token: tl.tensor,
+    experts: tl.tensor,
+    weights: tl.tensor,
+    places: tl.tensor,
+    C: tl.constexpr,
 ) -> None:
     """Merges repeated ids, keeps the routing for combine, and sends it with the tokens."""
     k = tl.arange(0, C.CHOICES)[None, :]
     merged, is_first = tl.zeros(experts.shape, tl.float32), experts >= 0
     for other in tl.static_range(C.TOP_K):
         is_same = experts == rows.column(experts, other)[:, None]
-        weight = tl.load(pointer(routing.weights, tl.float32) + token * C.TOP_K + other, mask=token >= 0)
-        merged += tl.where(is_same, weight[:, None], 0.0)
+        merged += tl.where(is_same, rows.column(weights, other)[:, None], 0.0)
         is_first &= ~(is_same & (other < k))
     experts, merged = tl.where(is_first, experts, -1), tl.where(is_first, merged, 0.0)
-    entry, exists = token[:, None] * C.TOP_K + k, (token >= 0)[:, None] & (k < C.TOP_K)
+    entry, exists = _entries_of(token, C)
     tl.store(pointer(routing.own_ids, tl.int32) + entry, experts, mask=exists)
     tl.store(pointer(routing.own_weights, tl.float32) + entry, merged, mask=exists)
 
     rank, choice = tl.arange(0, C.RANKS)[None, :], tl.arange(0, C.CHOICES)
-    theirs, origin = base_of(link, rank, C), link.rank * C.MAX_TOKENS + token[:, None]
+    origin = link.rank * C.MAX_TOKENS + token[:, None]
     rows.store_unaligned(rows.addresses(theirs + C.AT_IDS, places, 4 * C.TOP_K), choice, C.TOP_K, experts)
     rows.store_unaligned(rows.addresses(theirs + C.AT_WEIGHTS, places, 4 * C.TOP_K), choice, C.TOP_K, merged)
     tl.store(pointer(theirs + C.AT_ORIGINS, tl.int32) + places, origin, mask=places >= 0)

@@ -185,6 +185,8 @@ def finish_send(
     C: tl.constexpr,
 ) -> tl.tensor:
     """Ends a program's `shares` of a send. Whichever ends the last signals every rank, and returns true."""
+    peer = tl.arange(0, C.RANKS)
+    theirs = pointer(base_of(link, peer, C) + region, tl.int64) + link.rank  # loaded while the stores land
     tl.debug_barrier()  # the program's stores come before its release
     counter = state(link, C) + _FINISHED_SHARES
     tally = (tl.where(is_sound, 0, 1).to(tl.int64) << 32) + shares  # failures, above shares that ended
@@ -192,8 +194,6 @@ def finish_send(
         tally += tl.atomic_add(counter, tally, sem="acq_rel", scope="sys")
     is_last = tally.to(tl.int32) == tl.num_programs(0)
     if is_last:
-        peer = tl.arange(0, C.RANKS)
-        theirs = pointer(base_of(link, peer, C) + region, tl.int64) + link.rank
         tells = (peer < C.WORLD) & (tally >> 32 == 0)
         tl.atomic_xchg(theirs, signal_word(epoch, kind), mask=tells, sem="release", scope="sys")
         if C.RESETS_COUNTERS:
