@@ -135,6 +135,8 @@ def tiny_model(tiny_config):
             if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
                 rows = tensor.mT if family == "gpt_oss" else tensor
                 rows.copy_(my.quantize(rows, "mxfp4").dequantize())
+            elif name.endswith("mlp.gate.weight"):
+                tensor.copy_(tensor.to(dtype))  # transformers widens a checkpoint's 16 bits
             elif name.endswith("tid2eid"):
                 tensor.copy_(torch.rand(len(tensor), 4).argsort()[:, :2])
             elif name.endswith(("bias", "sinks")):

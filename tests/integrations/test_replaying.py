@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from recording import Recording
-from stepping import batch, cache_keyword, typical_error
+from stepping import batch, cache_keyword, eagerly, logits_of, typical_error
 from typer.testing import CliRunner
 
 from moeyard.bench.generate import bytes_read, random_model
@@ -38,29 +38,6 @@ TRUE_WIDTHS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
 V4_HAS_A_STATIC_CACHE = hasattr(transformers.cache_utils, "StaticCompressedLayer")
 
 pytestmark = pytest.mark.filterwarnings(f"error:.*{EAGERLY}", "error:attention stays with transformers")
-
-
-class Forced(transformers.LogitsProcessor):
-    """Keeps the logits, and makes `tokens` win, so that rounding cannot part two runs."""
-
-    def __init__(self, tokens):
-        self.tokens, self.logits = tokens, []
-
-    def __call__(self, ids, scores):
-        self.logits.append(scores.clone())
-        return scores.scatter(1, self.tokens[:, ids.shape[1], None], torch.inf)
-
-
-def logits_of(generate, model, ids, mask, prompt):
-    forced, new_tokens = Forced(ids), ids.shape[1] - prompt
-    options = {"attention_mask": mask[:, :prompt], "max_new_tokens": new_tokens, "logits_processor": [forced]}
-    with torch.inference_mode():
-        assert torch.equal(generate(model, ids[:, :prompt], **options), ids)
-    return torch.stack(forced.logits, dim=1)
-
-
-def eagerly(model, *args, **options):
-    return model.generate(*args, **options)
 
 
 @pytest.fixture
@@ -132,7 +109,7 @@ def test_the_recording_sees_what_a_graph_cannot_hold():
 
 @pytest.mark.parametrize(("padding", "page_size"), [(0, 64), (3, 1)])
 def test_mla_reads_whole_pages_without_padding(tiny_model, padding, page_size, decodes, recordings):
-    logits_of(generate_in_graphs, patch(tiny_model("deepseek_v3")), *batch("cpu", 7, padding), prompt=5)
+    logits_of(generate_in_graphs, patch(tiny_model("mistral4")), *batch("cpu", 7, padding), prompt=5)
     assert {cache.shape[1] for cache in decodes} == {page_size}
     sorts = [name for name, *_ in recordings[0][0].launches if "sort" in name]
     assert len(sorts) == bool(padding)  # once for all layers

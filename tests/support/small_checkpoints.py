@@ -141,6 +141,8 @@ def random_model(family, seed=0, **settings):
     for name, tensor in model.state_dict().items():
         if name.endswith(("bias", "sinks")):
             tensor.normal_(std=0.1)
+        elif name.endswith("mlp.gate.weight"):
+            tensor.copy_(tensor.bfloat16())  # transformers widens a checkpoint's 16 bits
         elif _is_quantized(name):
             rows = tensor.mT if family == "gpt_oss" and tensor.dim() == 3 else tensor
             rows.copy_(my.quantize(rows, "mxfp4").dequantize())

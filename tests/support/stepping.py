@@ -38,3 +38,26 @@ def batch(device, length, padding=0):
     mask = torch.ones_like(ids)
     mask[1, :padding] = mask[2, : padding // 2] = 0
     return ids, mask
+
+
+class Forced(transformers.LogitsProcessor):
+    """Keeps the logits, and makes `tokens` win, so that rounding cannot part two runs."""
+
+    def __init__(self, tokens):
+        self.tokens, self.logits = tokens, []
+
+    def __call__(self, ids, scores):
+        self.logits.append(scores.clone())
+        return scores.scatter(1, self.tokens[:, ids.shape[1], None], torch.inf)
+
+
+def logits_of(generate, model, ids, mask, prompt):
+    forced, new_tokens = Forced(ids), ids.shape[1] - prompt
+    options = {"attention_mask": mask[:, :prompt], "max_new_tokens": new_tokens, "logits_processor": [forced]}
+    with torch.inference_mode():
+        assert torch.equal(generate(model, ids[:, :prompt], **options), ids)
+    return torch.stack(forced.logits, dim=1)
+
+
+def eagerly(model, *args, **options):
+    return model.generate(*args, **options)

@@ -111,7 +111,8 @@ def _filled(name: str, tensor: torch.Tensor, generator: torch.Generator) -> torc
     if name.endswith("bias"):
         return tensor.zero_()
     # Large embeddings keep tokens apart, so that they go to different experts.
-    return tensor.normal_(std=4 if "embed_tokens" in name else 0.02, generator=generator)
+    tensor.normal_(std=4 if "embed_tokens" in name else 0.02, generator=generator)
+    return tensor.copy_(tensor.bfloat16())  # a router in float32 has a checkpoint's 16 bits
 
 
 def _bytes_of(module: torch.nn.Module) -> int:

@@ -52,6 +52,9 @@ FAMILIES = {
     "qwen3_moe": Family(),
 }
 UNLISTED = Family(is_listed=False)
+# `moeyard generate` decodes these on `DecoderLayer`, for up to so many requests: warm-up builds each count.
+WHOLE_LAYER_TYPES = ("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "kimi_k2")
+MOST_WHOLE_LAYER_REQUESTS = 32
 
 
 def family_of(language: dict[str, Any], owner: str) -> Family:

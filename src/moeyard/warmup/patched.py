@@ -13,6 +13,7 @@ import torch
 from moeyard import gemm, grouped_gemm, mla_append, mla_decode, quantize
 from moeyard.checkpoints.compressed import ExpertRecords
 from moeyard.checkpoints.contents import contents_of
+from moeyard.checkpoints.families import MOST_WHOLE_LAYER_REQUESTS
 from moeyard.checkpoints.files import Checkpoint
 from moeyard.checkpoints.hub import config_path
 from moeyard.checkpoints.joining import joined_record
@@ -23,13 +24,14 @@ from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.plan import Plan
 from moeyard.warmup.kernels import Call
 from moeyard.warmup.linears import Linear, possible_linears, stored_linears
-from moeyard.warmup.model import BUILT_IN, Model, ModelName
+from moeyard.warmup.model import BUILT_IN, Model, ModelName, config_named
 from moeyard.warmup.sparse import SparseCalls
 from moeyard.warmup.stand_ins import empty, packed
+from moeyard.warmup.whole_layers import LayerCalls, LayerWidths
 from moeyard.warmup.workload import Workload
 
 _PAGE = 64
-_PAGE_UNDER_A_MASK = 1
+_PAGE_SIZES = _PAGE, 1  # the second under a mask
 _MOST_CACHED_ROWS = 1 << 22  # more would expand to a hundred gigabytes of keys and values
 
 
@@ -38,6 +40,7 @@ class PatchedModel:
     served: Workload  # of which the token counts, the dtype, the formats and the ranks apply
     expert_formats: tuple[tuple[str, str], ...]  # of gate_up and of down
     linears: tuple[Linear, ...]
+    layer_widths: LayerWidths | None
 
     @classmethod
     def of(cls, name: ModelName, served: Workload) -> "PatchedModel":
@@ -48,7 +51,8 @@ class PatchedModel:
             for gate_up, down in (_expert_records(ALL_FORMATS[served.weight_format], model), *stored)
             if math.gcd(model.hidden, model.inner) % size_step(down) == 0
         )
-        return cls(served, tuple(dict.fromkeys(pairs)), tuple(dict.fromkeys(linears)))
+        widths = LayerWidths.of(config_named(name)) if served.ep is None else None
+        return cls(served, tuple(dict.fromkeys(pairs)), tuple(dict.fromkeys(linears)), widths)
 
     @property
     def steps(self) -> tuple[int, ...]:
@@ -82,10 +86,13 @@ class PatchedModel:
             calls += SparseCalls(served, model.sparse, tokens).of_transformers()
         if tokens and model.heads:
             calls.append(functools.partial(self._append, tokens))
-            for page_size in (_PAGE, _PAGE_UNDER_A_MASK):
+            for page_size in _PAGE_SIZES:
                 calls += [
                     functools.partial(self._decode, tokens, each, page_size) for each in served.contexts
                 ]
+        if self.layer_widths and tokens <= MOST_WHOLE_LAYER_REQUESTS:
+            stored, caches = (each.format for each in self.linears), [self._pages(2, n) for n in _PAGE_SIZES]
+            calls += LayerCalls(served, self.layer_widths, tokens).calls(stored, self.expert_formats, caches)
         return calls
 
     def _activation_formats(self, weights: str) -> list[str | None]:

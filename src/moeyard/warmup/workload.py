@@ -103,7 +103,7 @@ class Workload:
         formats: tuple[str, str] | None = None,
     ) -> None:
         """`formats` are the keys of gate_up's record and of down's, if they are not `weight_format`."""
-        experts = self._experts(plan.info.arch, formats or (self.weight_format, self.weight_format))
+        experts = self.experts(plan.info.arch, formats or (self.weight_format, self.weight_format))
         x = empty(tokens, self.model.hidden, dtype=self.dtype)
         ids, weights = (
             empty(tokens, self.model.top_k, dtype=each) for each in (self.index_dtype, weights_dtype)
@@ -113,7 +113,7 @@ class Workload:
         else:
             plan_round(plan, self.ep, self.world, experts, x, ids, weights)
 
-    def _experts(self, arch: str, formats: tuple[str, str]) -> Experts:
+    def experts(self, arch: str, formats: tuple[str, str]) -> Experts:
         model = self.model
         count = model.experts if self.ep is None else Problem(self.ep, self.world).local_experts
         shapes: list[tuple[int, ...]] = [

@@ -51,10 +51,10 @@ class PagedAttention:
             if is_step and getattr(cache, "moeyard_is_unpadded", False):
                 mask = None  # it hides only what lies past the cache's length
             reason = self._why_unserved(cache, mask, kwargs) or why_mixed_precision(self.module, hidden)
-            if reason := reason or (self._why_cannot_absorb(mask) if is_step else None):
+            if reason := reason or (self.why_cannot_absorb(mask) if is_step else None):
                 warn_unserved(reason)
             else:
-                layer = self._paged_layer(cache, hidden.dtype)
+                layer = self.paged_layer(cache, hidden.dtype)
                 if is_step:
                     out, others = self._decode(given, cache, layer, mask), [None]
                 else:
@@ -80,7 +80,7 @@ class PagedAttention:
             return "the model is in training, and no gradient passes through a paged cache"
         return None
 
-    def _why_cannot_absorb(self, mask: torch.Tensor | None) -> str | None:
+    def why_cannot_absorb(self, mask: torch.Tensor | None) -> str | None:
         """Asked at each step, since adapters and hooks come and go."""
         module, linear = self.module, self.module.kv_b_proj
         is_packed = isinstance(linear, AbsorbedLinear)
@@ -101,7 +101,7 @@ class PagedAttention:
                 return "the mask adds a bias to some keys"
         return None
 
-    def _paged_layer(self, cache: Any, dtype: torch.dtype) -> LatentLayer:
+    def paged_layer(self, cache: Any, dtype: torch.dtype) -> LatentLayer:
         index = self.module.layer_idx
         while len(cache.layers) <= index:
             cache.layers.append(DynamicLayer())
@@ -110,15 +110,18 @@ class PagedAttention:
             cache.layers[index] = paged(plain, torch.float8_e4m3fn if self.kv_cache == "fp8" else dtype)
         return cache.layers[index]
 
+    def empty_key(self, like: torch.Tensor, batch: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The latent and the RoPE part of one token for each request, from which a cache takes its sizes."""
+        widths = self.module.kv_lora_rank, self.module.qk_rope_head_dim
+        return like.new_empty(batch, 1, 1, widths[0]), like.new_empty(batch, 1, 1, widths[1])
+
     @torch.no_grad()
     def _decode(
         self, given: dict[str, Any], cache: Any, layer: LatentLayer, mask: torch.Tensor | None
     ) -> torch.Tensor:
         """The cache's bookkeeping, and then a block that sees only tensors."""
         module, hidden = self.module, given["hidden_states"]
-        widths = module.kv_lora_rank, module.qk_rope_head_dim
-        latent, rope = [hidden.new_empty(len(hidden), 1, 1, width) for width in widths]
-        indices = layer.start_step(latent, rope, mask)
+        indices = layer.start_step(*self.empty_key(hidden, len(hidden)), mask)
         if isinstance(layer, StaticLatentLayer) and module.layer_idx + 1 < len(cache.layers):
             layer.hand_on(cache.layers[module.layer_idx + 1], mask, indices)
         return self._attend(given, layer.rows, indices)

@@ -81,7 +81,7 @@ class IndexedAttention(_SparseAttention):
             return "the sequences are packed, or there is no mask"
         if held is not None and not (self._is_latent(held) and _is_bytes(held) == (self.kv_cache == "fp8")):
             return "transformers has filled the cache in a form of its own"
-        return self._why_cannot_absorb(None) or (_why_not_plain(mask) if mask.dim() == 4 else None)
+        return self.why_cannot_absorb(None) or (_why_not_plain(mask) if mask.dim() == 4 else None)
 
     def _check_transformers_can_read(self, cache: Any, reason: str) -> None:
         held = self._held_rows(cache)

@@ -1,5 +1,6 @@
 """A model's decode steps on a static cache, each one replay of a graph."""
 
+import functools
 import inspect
 import operator
 import traceback
@@ -11,6 +12,7 @@ import transformers
 from transformers import cache_utils
 
 from moeyard.integrations.transformers.capturing import Step, captured
+from moeyard.integrations.transformers.whole_layers import WholeLayers
 
 LEAST_ROOM = 1024  # new tokens that a cache has room for; a longer sequence gets room to double
 
@@ -45,6 +47,7 @@ class StaticSteps:
         self._prompt, self._positions = prompt, positions
         self._mask = None if mask is None or mask.all() else mask.bool()
         self._length = prompt.shape[1]
+        self._layers = WholeLayers.of(model, len(prompt))
         self._step, self._replay = self._capture()
 
     def prefill(self) -> torch.Tensor:
@@ -52,6 +55,8 @@ class StaticSteps:
         # On a cache of the prompt's size, transformers attends as it does on a dynamic one.
         cache = _static_cache(self._model, self._length)
         logits = _last_logits(self._model, cache, self._prompt, self._mask, self._positions)
+        if self._layers:
+            self._layers.reorder(cache)
         self._step.resume(cache, None if self._positions is None else self._positions[..., -1:] + 1)
         return logits
 
@@ -68,7 +73,7 @@ class StaticSteps:
 
     def _capture(self) -> tuple["_Step", Step]:
         capacity = min(self._most_tokens, self._length + max(self._length, LEAST_ROOM))
-        step = _Step(self._model, self._prompt, self._mask, self._positions, capacity)
+        step = _Step(self._model, self._layers, self._prompt, self._mask, self._positions, capacity)
         try:
             step()  # allocates the cache
             before = _host_state(step.cache)
@@ -90,12 +95,13 @@ class _Step:
     def __init__(
         self,
         model: Any,
+        layers: WholeLayers | None,
         prompt: torch.Tensor,
         mask: torch.Tensor | None,
         positions: torch.Tensor | None,
         capacity: int,
     ) -> None:
-        self.model, self.capacity = model, capacity
+        self.capacity = capacity
         self.cache = _static_cache(model, capacity)
         self.cache.moeyard_is_unpadded = mask is None  # MLA then reads whole pages
         self.tokens = prompt.new_zeros(len(prompt), 1)
@@ -103,9 +109,14 @@ class _Step:
         # Causality hides the tokens that are yet to come, so the mask never changes.
         to_come = 0, capacity - prompt.shape[1]
         self.mask = None if mask is None else torch.nn.functional.pad(mask, to_come, value=True)
+        self._logits = layers.logits if layers else functools.partial(_last_logits, model)
+        if layers:
+            layers.prepare(
+                self.cache, len(prompt), capacity + (0 if positions is None else int(positions.max()))
+            )
 
     def __call__(self) -> torch.Tensor:
-        logits = _last_logits(self.model, self.cache, self.tokens, self.mask, self.positions)
+        logits = self._logits(self.cache, self.tokens, self.mask, self.positions)
         if self.positions is not None:
             self.positions += 1
         return logits
