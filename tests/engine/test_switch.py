@@ -13,10 +13,9 @@ from moeyard.integrations.vllm import switch
     [
         ("", ()),
         ("0", ()),
-        (" 1", ("experts", "attention", "linear", "dispatch")),
+        (" 1", ("experts", "attention", "linear", "dispatch", "layers")),
         ("linear, Experts,", ("experts", "linear")),
         ("layers", ("experts", "attention", "linear", "layers")),
-        ("1,layers", switch.PARTS),
     ],
 )
 def test_the_switch_names_parts(monkeypatch, text, parts):

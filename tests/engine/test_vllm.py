@@ -19,7 +19,8 @@ from small_checkpoints import (
 pytestmark = pytest.mark.vllm
 two_ranks = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
 ONLINE = {"quantization": "online", "quantization_config": {"moe": {"weight": "mxfp4", "activation": None}}}
-LAYERS, COUNTING = {"MOEYARD_VLLM": "1,layers"}, {"worker_extension_cls": "vllm_counting.Counting"}
+WITHOUT_LAYERS = {"MOEYARD_VLLM": "experts,attention,linear"}
+COUNTING = {"worker_extension_cls": "vllm_counting.Counting"}
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +33,10 @@ def test_one_rank_with_chunks_a_cached_prefix_and_a_reload(launch, deepseek, tmp
     step, reloaded = generating(3, 41, 150), save(other, tmp_path / "other", "compressed-tensors")
     steps = [step, step, {"reload": str(reloaded)}, step]
     result = launch(
-        save(deepseek, tmp_path / "model", "compressed-tensors"), steps, max_num_batched_tokens=64
+        save(deepseek, tmp_path / "model", "compressed-tensors"),
+        steps,
+        WITHOUT_LAYERS,
+        max_num_batched_tokens=64,
     )()
     assert result["line"].startswith(
         "serves experts in 2 layers (mxfp4 as stored, 16-bit activations in place"
@@ -58,7 +62,7 @@ def test_whole_layers_with_a_draft_chunks_a_cached_prefix_and_a_reload(launch, t
     options = ONLINE | COUNTING | {"max_num_batched_tokens": 64, "enforce_eager": False}
     options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 2}
     add_draft_layer(folder := save(model, tmp_path / "model"))
-    result = launch(folder, steps, LAYERS, **options)()
+    result = launch(folder, steps, **options)()
     assert (
         "linear in 15 layers (bf16 as stored, 16-bit activations); layers in 3 layers (decode"
         in result["line"]
@@ -75,9 +79,7 @@ def test_whole_layers_with_a_draft_chunks_a_cached_prefix_and_a_reload(launch, t
 def test_whole_layers_in_block_fp8_on_two_stages_of_two_ranks(launch, tmp_path):
     model = random_model("deepseek_v3", intermediate_size=512, moe_intermediate_size=256)
     options = COUNTING | {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
-    result = launch(
-        save(model, tmp_path / "model", "fp8", "fp8_block"), [generating(5, 40)], LAYERS, **options
-    )()
+    result = launch(save(model, tmp_path / "model", "fp8", "fp8_block"), [generating(5, 40)], **options)()
     assert len(result["layer_calls"]) == 4 and all(len(calls) >= 10 for calls in result["layer_calls"])
     assert_matches(model, *result["outputs"])
 
@@ -124,9 +126,7 @@ def test_two_ranks_share_the_experts_in_a_spawned_engine(launch, deepseek, tmp_p
 @two_ranks
 def test_two_pipeline_stages_in_float16_which_layers_declines(launch, deepseek, tmp_path):
     folder = save(deepseek, tmp_path / "model", "compressed-tensors")
-    result = launch(
-        folder, [generating(5, 70)], LAYERS, pipeline_parallel_size=2, dtype="float16", **COUNTING
-    )()
+    result = launch(folder, [generating(5, 70)], pipeline_parallel_size=2, dtype="float16", **COUNTING)()
     assert result["log"].count("serves experts in 1 layer (mxfp4") == 2
     assert result["log"].count("(vLLM rescales the residual in float16)") == 2
     assert result["layer_calls"] == [[], []]

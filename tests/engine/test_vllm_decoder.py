@@ -46,8 +46,6 @@ def with_drawn_norms(model):
     for name, tensor in model.state_dict().items():
         if "norm" in name:
             tensor.uniform_(0.5, 1.5)
-        elif name.endswith("gate.weight"):
-            tensor.copy_(tensor.bfloat16())  # transformers draws GLM's in float32
     return model
 
 
@@ -166,6 +164,25 @@ def test_a_reload_keeps_every_address_and_no_projection_has_two_copies(load, cal
     assert all("router" in name or "rope_table" in name for name in apart), apart
     assert_matches(other, scored(stepper, *STEPS))
     assert len(calls) == 3 * len(STEPS)
+
+
+@pytest.mark.parametrize(("stored", "format"), [(None, None), ("fp8", "fp8_block"), ("modelopt", "nvfp4")])
+def test_shared_experts_are_stacked_for_few_tokens_and_follow_a_reload(load, calls, tmp_path, stored, format):
+    sizes = {"n_shared_experts": 2, "moe_intermediate_size": 128}
+    model, other = (random_model("deepseek_v3", seed, **sizes) for seed in (0, 1))
+    later = str(save(other, tmp_path / "other", stored, format))
+    stepper = load(model, stored, format)
+    from vllm.model_executor.model_loader.reload.inplace import reload_weights
+
+    (decoder,) = stepper.serving.decoders
+    few, many = (decoder.layers_for(tokens)[1].feed_forward.experts for tokens in (1, 128))
+    assert (few.experts, many.experts) == (10, 8)
+    assert few.down.packed_data.data_ptr() == many.down.packed_data.data_ptr()
+    assert_matches(model, scored(stepper, *STEPS))
+    reload_weights(stepper.config, stepper.model, None, later, True)
+    stepper.forget()
+    assert_matches(other, scored(stepper, *STEPS))
+    assert len(calls) == 2 * 3 * len(STEPS)
 
 
 def test_the_warm_up_runs_each_kind_of_layer_and_leaves_the_cache_alone(load, calls):

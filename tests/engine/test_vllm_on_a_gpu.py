@@ -14,6 +14,7 @@ from small_checkpoints import (
 pytestmark = [pytest.mark.vllm, pytest.mark.hopper]
 MXFP4 = {"quantization": "online", "quantization_config": {"moe": {"weight": "mxfp4", "activation": None}}}
 LENGTHS = (3, 17, 40, 64, 65, 130, 200, 9, 31, 77, 300)  # batches of 11, 7 and 3 are padded to a graph's size
+COUNTING = {"worker_extension_cls": "vllm_counting.Counting", "count_kernels": True}
 CASES = {
     "plain": {"max_num_batched_tokens": 256},
     "fp8 cache": {"kv_cache_dtype": "fp8"},
@@ -32,12 +33,12 @@ def test_we_agree_with_stock_as_closely_as_it_does_with_float32(launch, tmp_path
         add_draft_layer(folder)
     options = MXFP4 | CASES[case] | {"moe_backend": "humming", "disable_log_stats": False}
     waits = (
-        launch(folder, [step], count_kernels=True, **options),
+        launch(folder, [step], **options, **COUNTING),
         launch(folder, [step], {"MOEYARD_VLLM": ""}, **options),
     )
     result, stock_result = (wait() for wait in waits)
     assert "serves experts in" in result["line"] and "(MLA decode" in result["line"]
-    assert "CUDA graphs (FULL)" in result["log"]
+    assert any(call["is_captured"] for call in result["layer_calls"][0])
     assert result["kernels"]["after"] == result["kernels"]["ready"]
     if "speculative_config" in options:
         assert result["metrics"]["vllm:spec_decode_num_accepted_tokens"] > 0
@@ -101,7 +102,7 @@ def test_a_request_has_the_same_bits_in_any_batch(launch, tmp_path):
     assert_matches(model, outputs)
 
 
-@pytest.mark.parametrize("case", [*CASES, "block fp8", "eager"])
+@pytest.mark.parametrize("case", ["plain", "block fp8", "eager"])
 def test_whole_layers_are_as_close_to_float32_as_the_other_parts(launch, tmp_path, case):
     """The plain case has no query latent, and its graphs must follow a reload."""
     sizes = {"num_attention_heads": 16, "num_key_value_heads": 16, "moe_intermediate_size": 384}
@@ -109,14 +110,11 @@ def test_whole_layers_are_as_close_to_float32_as_the_other_parts(launch, tmp_pat
     stored, step = ("fp8", "fp8_block") if case == "block fp8" else (), generating(*LENGTHS)
     models = [random_model("deepseek_v3", seed, **sizes) for seed in range(1 + (case == "plain"))]
     folder, *others = (save(model, tmp_path / str(index), *stored) for index, model in enumerate(models))
-    if case == "mtp":
-        add_draft_layer(folder)
     steps = [step, *(each for other in others for each in ({"reload": str(other)}, step))]
     options = ({} if stored else MXFP4) | CASES.get(case, {}) | {"enforce_eager": case == "eager"}
-    counting = {"worker_extension_cls": "vllm_counting.Counting", "count_kernels": True}
     waits = (
-        launch(folder, steps, {"MOEYARD_VLLM": "1,layers"}, **options, **counting),
-        launch(folder, steps, **options),
+        launch(folder, steps, **options, **COUNTING),
+        launch(folder, steps, {"MOEYARD_VLLM": "experts,attention,linear"}, **options),
     )
     result, without = (wait() for wait in waits)
     assert "layers in 3 layers (decode steps" in result["line"]

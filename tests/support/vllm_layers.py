@@ -31,7 +31,7 @@ class Worker:
     def __init__(self, folder, **options):
         options |= {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 512}
         self.config = EngineArgs(str(folder), **options).create_engine_config()
-        self.serving = Serving(switch.DEFAULT_PARTS, self.config)
+        self.serving = Serving(tuple(part for part in switch.PARTS if part != "layers"), self.config)
         self._store = (folder / "store").as_uri()
 
     @contextlib.contextmanager

@@ -51,6 +51,22 @@ def split_rows(whole: Weight, count: int) -> list[Weight]:
     return [*blocks] if len(blocks) == count else parts
 
 
+def split_mlp(gate_up: Weight, down: Weight, count: int) -> list[tuple[Weight, Weight]]:
+    """Narrower MLPs whose results add up to this one's. The cuts must fall between blocks."""
+
+    def part(index: int) -> tuple[Weight, Weight]:
+        def rows(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.unflatten(0, (2, count, -1))[:, index].flatten(0, 1)
+
+        def columns(tensor: torch.Tensor) -> torch.Tensor:
+            is_for_all = tensor.shape[1] == 1  # as a row's scale is
+            return tensor if is_for_all else tensor.chunk(count, dim=1)[index].contiguous()
+
+        return _part(gate_up, rows), _part(down, columns)
+
+    return [part(index) for index in range(count)]
+
+
 def deinterleaved_rows(whole: Weight) -> Weight:
     """The even rows, and then the odd ones."""
     if isinstance(whole, QuantizedTensor) and whole.record.block_rows > 1:

@@ -35,7 +35,7 @@ def vllm(
         ),
     ] = None,
     parts: Annotated[
-        str, typer.Option(help="The value of MOEYARD_VLLM on our side, such as 1,layers.")
+        str, typer.Option(help="The value of MOEYARD_VLLM on our side, such as experts,attention.")
     ] = "1",
     engine_options: Annotated[
         str, typer.Option(help='Options of vllm.LLM for both sides, as JSON: {"kv_cache_dtype": "fp8"}.')

@@ -20,6 +20,10 @@ from moeyard.runtime.checks import check_int, check_limit, check_tensor
 from moeyard.runtime.ops import imported_on_use, op
 from moeyard.runtime.plan import Plan
 
+_MOST_PREFETCHING_TOKENS = (
+    4  # with more, the routed experts push the stacked ones out of L2 before their turn
+)
+
 
 class Routed(NamedTuple):
     """A block's weights and options, which `MoEBlock` describes."""
@@ -76,8 +80,12 @@ def _norm_and_logits(
     """The router reads the rows before they are quantized."""
     format, invariant = block.experts.activation_format, block.experts.batch_invariant
     router = None if invariant else block.router  # the two ways add in different orders
+    # Every token takes the stacked shared experts, so their weights can be fetched before the choice.
+    gate_up, down = (each.storage.data[len(block.router) :] for each in block.experts.weights[:2])
+    is_few = len(x) <= _MOST_PREFETCHING_TOKENS
+    extras: dict[str, Any] = {"router": router, "upcoming": (gate_up, down) if len(down) and is_few else None}
     normed = normalize(
-        plan, x, block.norm, block.eps, residual, format, block.backend, keeps_plain=True, router=router
+        plan, x, block.norm, block.eps, residual, format, block.backend, keeps_plain=True, **extras
     )
     if normed.logits is not None:
         return normed, normed.logits

@@ -7,7 +7,7 @@ import torch
 from moeyard.formats.elements import FP32
 from moeyard.formats.encode import allocate_quantized, empty_quantized
 from moeyard.formats.numbers import FORMATS
-from moeyard.layers.spec import Normed, WeightedSum, check_out_format, checked_eps
+from moeyard.layers.spec import Normed, Upcoming, WeightedSum, check_out_format, checked_eps
 from moeyard.matmul.api import MAX_ROWS, Activations
 from moeyard.moe import stages
 from moeyard.quant.api import quantize
@@ -81,6 +81,7 @@ def normalize(
     *,
     keeps_plain: bool = False,
     router: torch.Tensor | None = None,
+    upcoming: Upcoming | None = None,
 ) -> Normed:
     """`rms_norm` on checked arguments. Where it pays, the result also has the product with `router`."""
     width = len(weight)
@@ -110,7 +111,7 @@ def normalize(
         residual, weight = None if residual is None else plan.aligned(residual), plan.aligned(weight)
         if is_native:
             router = None if router is None else plan.aligned(plan.contiguous(router))
-            native.launch(plan, x, residual, weight, eps, router, result)
+            native.launch(plan, x, residual, weight, eps, router, result, upcoming)
         else:
             from moeyard.layers.triton import norm as portable
 

@@ -10,6 +10,8 @@ from moeyard.formats.numbers import format_named
 from moeyard.matmul.api import Activations
 from moeyard.runtime.checks import check_number
 
+Upcoming = tuple[torch.Tensor, torch.Tensor]  # dense weights that later kernels will read, in that order
+
 
 class WeightedSum(NamedTuple):
     """The experts' sum, before it is taken. All is dense, and every position names a row."""

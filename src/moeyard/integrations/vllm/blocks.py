@@ -21,6 +21,7 @@ from moeyard.integrations.vllm.attention import MoeyardMLAImpl
 from moeyard.integrations.vllm.experts import MoeyardMoEMethod
 from moeyard.integrations.vllm.matrix import can_join
 from moeyard.integrations.vllm.serving import Declined, decline_if
+from moeyard.integrations.vllm.stacking import StackedExperts
 from moeyard.integrations.vllm.storage import MOST_16_BIT_ROWS, Scheme
 
 # A block does these modules' work without calling them, so a subclass will not do.
@@ -54,22 +55,26 @@ _PLAIN_ROUTERS = ("CPURouter", "FusedTopKBiasRouter", "FusedTopKRouter", "Groupe
 class Blocks:
     """Those of one layer. Each is a pair: for few rows, and for many, which may take other activations."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, may_stack: bool) -> None:
         """Call `check` first. From here on the layer's 16-bit projections are packed, for prefill too."""
         wrapper, mlp = layer.self_attn.mla_attn, layer.mlp
         for each in (*_projections(wrapper), *_dense_pair(mlp)):
             if type(each.quant_method) is vllm_linear.UnquantizedLinearMethod:
                 linear.take_loaded(each)
         self.cached, self._downs = wrapper.mla_attn, _down_projections(wrapper)
-        self._gate = None if isinstance(mlp, _DENSE) else mlp.gate
+        self._gate: Any = None if isinstance(mlp, _DENSE) else mlp.gate
         self.attention = _for_few_and_many(_attention_block(wrapper), _projections(wrapper))
         norm = layer.post_attention_layernorm
         self.feed_forward: tuple[Any, Any]
+        self._stacked: StackedExperts | None = None
         if self._gate is None:
             dense = MLPBlock(norm.weight, *map(_packed, _dense_pair(mlp)), eps=norm.variance_epsilon)
             self.feed_forward = _for_few_and_many(dense, _dense_pair(mlp))
         else:
-            self.feed_forward = (_moe_block(norm, mlp),) * 2
+            routed, shared = mlp.experts.routed_experts, [*map(_packed, _dense_pair(mlp))]
+            self._stacked = StackedExperts.of(routed, shared) if may_stack else None
+            apart = _moe_block(norm, mlp, None)
+            self.feed_forward = _moe_block(norm, mlp, self._stacked) if self._stacked else apart, apart
 
     def refresh(self) -> None:
         """Follows a load, in place. The blocks share every other weight with vLLM's modules."""
@@ -80,8 +85,10 @@ class Blocks:
             with torch.inference_mode():
                 ours.copy_(theirs.mT.clone())  # vLLM may have loaded them into our memory, in its own order
             theirs.data = ours.mT  # which frees its dequantized copy
-        if self._gate is not None:
-            routed = self.feed_forward[0].description()
+        if self._stacked:
+            self._stacked.refresh()
+        for each in set(self.feed_forward) if self._gate is not None else ():
+            routed = each.description()
             router = self._gate.weight.to(routed.router.dtype)
             if not _is_exact(self._gate.weight, router.dtype):
                 raise ValueError(
@@ -238,14 +245,15 @@ def _attention_block(wrapper: Any) -> MLABlock:
     )
 
 
-def _moe_block(norm: Any, mlp: Any) -> MoEBlock:
+def _moe_block(norm: Any, mlp: Any, stacked: StackedExperts | None) -> MoEBlock:
     """A decode step gives an expert few rows, so the block keeps the activations that suit those."""
     routed, shared = mlp.experts.routed_experts, _dense_pair(mlp)
     theirs = routed.quant_method.experts_for(1)
+    gate_up, down = stacked.weights if stacked else (theirs.gate_up.packed, theirs.down.packed)
     experts = MoE(
-        theirs.gate_up.packed,
-        theirs.down.packed,
-        shared=(_packed(shared[0]), _packed(shared[1])) if shared else None,
+        gate_up,
+        down,
+        shared=(_packed(shared[0]), _packed(shared[1])) if shared and not stacked else None,
         activation_format=_common_format([routed, *shared], 1),
     )
     decline_if(
@@ -256,6 +264,7 @@ def _moe_block(norm: Any, mlp: Any) -> MoEBlock:
         mlp.gate.weight.to(norm.weight.dtype),
         experts,
         eps=norm.variance_epsilon,
+        stacked_shared=stacked.count if stacked else 0,
         top_k=routed.top_k,
         scoring=routed.scoring_func,
         bias=mlp.gate.e_score_correction_bias,

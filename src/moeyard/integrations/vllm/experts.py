@@ -11,13 +11,22 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
 from vllm.model_executor.utils import set_weight_attrs
 
-from moeyard import MoE, QuantizedTensor
+from moeyard import MoE, PackedWeight, QuantizedTensor
 from moeyard.formats.numbers import MX_BLOCK
-from moeyard.integrations.vllm.matrix import Matrix, checked, padded, rounded_rows, size_step, with_columns
+from moeyard.integrations.vllm.matrix import (
+    Matrix,
+    checked,
+    padded,
+    rounded_rows,
+    size_step,
+    with_columns,
+    with_more_experts,
+)
 from moeyard.integrations.vllm.schemes import scheme_of
 from moeyard.integrations.vllm.serving import Declined, Serving, decline_if
 from moeyard.integrations.vllm.storage import Scheme
 from moeyard.matmul.weight import MAX_EXPERTS, Weight
+from moeyard.moe.holder import WeightHolder
 from moeyard.moe.spec import MAX_TOP_K
 from moeyard.runtime.arithmetic import ceil_div, round_up
 
@@ -145,6 +154,17 @@ class MoeyardMoEMethod(FusedMoEMethodBase):
         for stored_name, (name, bias) in zip(("w13_bias", "w2_bias"), biases.items(), strict=False):
             held = getattr(self.experts_for(1), name).copy_(bias)
             setattr(layer, stored_name, torch.nn.Parameter(held, requires_grad=False))
+
+    def make_room(self, layer: Any, count: int) -> list[PackedWeight]:
+        """Gate and up, and down, with `count` more experts. From now on its own are the first of those."""
+        wholes = []
+        for matrix, name in ((self._gate_up, "gate_up"), (self._down, "down")):
+            assert matrix.packed is not None
+            whole, own = with_more_experts(matrix.packed, count)
+            wholes.append(whole)
+            for experts in self.experts.values():
+                setattr(experts, name, WeightHolder(matrix.hold(layer, own)))
+        return wholes
 
     def apply(
         self,

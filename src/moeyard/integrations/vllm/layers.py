@@ -126,7 +126,8 @@ class Decoder:
             tensor_model_parallel_all_reduce if config.parallel_config.tensor_parallel_size > 1 else None
         )
         try:
-            self.blocks = [blocks.Blocks(layer) for layer in theirs]
+            may_stack = not config.model_config.enable_sleep_mode  # whose pool would keep the old weights too
+            self.blocks = [blocks.Blocks(layer, may_stack) for layer in theirs]
             self._layers = [self._chained(norms[1:], has_many, all_reduce) for has_many in (False, True)]
         except ValueError as error:  # such as sizes that a block does not take
             raise Declined(str(error)) from None

@@ -101,10 +101,7 @@ def join_rows(weights: Sequence[PackedWeight]) -> tuple[PackedWeight, list[Packe
     first, scale_range = weights[0], functools.reduce(ScaleRange.union, [w.scale_range for w in weights])
 
     def weight_of(rows: int, tensors: Sequence[torch.Tensor]) -> PackedWeight:
-        shape, (data, scales, tops, *factors) = torch.Size((rows, first.shape[1])), tensors
-        return PackedWeight(
-            first.record, shape, first.layout, Storage(data, scales), tops, scale_range, *factors
-        )
+        return _like(first, (rows, first.shape[1]), tensors, scale_range)
 
     alike = list(zip(*(weight.tensors for weight in weights), strict=True))
     whole = weight_of(sum(weight.shape[0] for weight in weights), [torch.cat(each, dim=1) for each in alike])
@@ -113,6 +110,22 @@ def join_rows(weights: Sequence[PackedWeight]) -> tuple[PackedWeight, list[Packe
         for tensor, parts in zip(whole.tensors, alike, strict=True)
     ]
     return whole, [weight_of(weight.shape[0], own) for weight, *own in zip(weights, *views, strict=True)]
+
+
+def with_more_experts(weight: PackedWeight, count: int) -> tuple[PackedWeight, PackedWeight]:
+    """A copy that ends with `count` experts of zeros, and the weight again as a view of it."""
+    experts, *matrix = weight.shape
+    tensors = [torch.cat((each, each.new_zeros(count, *each.shape[1:]))) for each in weight.tensors]
+    whole = _like(weight, (experts + count, *matrix), tensors, weight.scale_range)
+    return whole, _like(weight, weight.shape, [each[:experts] for each in tensors], weight.scale_range)
+
+
+def _like(
+    weight: PackedWeight, shape: Sequence[int], tensors: Sequence[torch.Tensor], scale_range: ScaleRange
+) -> PackedWeight:
+    data, scales, tops, *factors = tensors
+    storage = Storage(data, scales)
+    return PackedWeight(weight.record, torch.Size(shape), weight.layout, storage, tops, scale_range, *factors)
 
 
 def checked(

@@ -4,8 +4,7 @@ import importlib.metadata
 
 from moeyard.runtime import settings
 
-DEFAULT_PARTS = ("experts", "attention", "linear", "dispatch")
-PARTS = (*DEFAULT_PARTS, "layers")
+PARTS = ("experts", "attention", "linear", "dispatch", "layers")
 _UNDER_LAYERS = {"experts", "attention", "linear"}  # they hold its weights and its cache
 SUPPORTED_RELEASE = "0.35"
 
@@ -19,8 +18,8 @@ def parse_parts(text: str, source: str) -> tuple[str, ...]:
     named = {item.strip().lower() for item in text.split(",")} - {""}
     if named <= {"0"}:
         return ()
-    if named - {"layers"} == {"1"}:
-        named = named - {"1"} | set(DEFAULT_PARTS)
+    if named == {"1"}:
+        return PARTS
     if "layers" in named:
         named |= _UNDER_LAYERS
     if unknown := named - set(PARTS):

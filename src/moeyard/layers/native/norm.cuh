@@ -4,9 +4,10 @@
 //
 // Each step rounds as a kernel of its own would. For the router, each block along y repeats the norm and
 // takes ROUTED experts, so that no block waits for another. Only the first of them stores the rows.
+// All blocks ask L2 for weights that later kernels will read, and those past `working_rows` do only that.
 //
 // Macros: TYPE, ROW_VECTORS, THREADS, VECTORS (for each thread), TERMS (rows in a token's weighted sum, or
-// 0), QUANTIZE (a Quantizing), ROUTED (or 0).
+// 0), QUANTIZE (a Quantizing), ROUTED (or 0), PIECE_BYTES.
 #include "rms.cuh"
 
 // Strides count vectors. What has none is dense.
@@ -23,8 +24,13 @@ struct NormParams {
   void* codes;
   void* scales;
   float* logits;
+  const u8* upcoming_first;
+  const u8* upcoming_second;
   i64 x_stride;
   i64 residual_stride;
+  int first_pieces;  // of `upcoming_first`
+  int all_pieces;    // and of `upcoming_second`
+  int working_rows;  // of the grid
   int experts;
   float eps;
 };
@@ -63,6 +69,17 @@ DEVICE void prefetch_weights(const NormParams& p) {
   const int thread = threadIdx.x;
   if (blockIdx.x > 0 || thread > ROUTED) return;
   bulk_prefetch_l2(thread == ROUTED ? p.weight : router_row(p, thread), ROW_VECTORS * sizeof(Vector));
+}
+
+// Memory is idle from here until the router has chosen.
+DEVICE void prefetch_upcoming(const NormParams& p) {
+  const int blocks = gridDim.x * gridDim.y, block = blockIdx.y * gridDim.x + blockIdx.x;
+  if (threadIdx.x >= 32 || block >= p.all_pieces) return;
+  for (i64 piece = block + i64(threadIdx.x) * blocks; piece < p.all_pieces; piece += 32ll * blocks) {
+    const bool is_first = piece < p.first_pieces;
+    const u8* start = is_first ? p.upcoming_first : p.upcoming_second;
+    bulk_prefetch_l2(start + (is_first ? piece : piece - p.first_pieces) * PIECE_BYTES, PIECE_BYTES);
+  }
 }
 
 // A token's rows among the experts' results, and their weights.
@@ -167,7 +184,10 @@ DEVICE void store_logits(const Row& row, const Row (&router)[kExperts], const No
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) rms_norm(const __grid_constant__ NormParams p) {
   let_next_kernel_start();  // so that it fetches its weights meanwhile
-  prefetch_weights(p);
+  const bool works = blockIdx.y < p.working_rows;
+  if (works) prefetch_weights(p);
+  prefetch_upcoming(p);
+  if (!works) return;
   wait_for_previous_kernel();
   const i64 token = blockIdx.x;
   const bool stores_rows = blockIdx.y == 0;
