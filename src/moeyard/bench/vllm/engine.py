@@ -14,7 +14,7 @@ import torch
 from moeyard.integrations.vllm import switch
 from moeyard.integrations.vllm.wrapping import around
 from moeyard.runtime.arithmetic import ceil_div
-from moeyard.runtime.checks import FLOAT_DTYPES
+from moeyard.runtime.checks import FLOAT_DTYPES, HALF_DTYPES
 
 _SHORT, _LONG = 8, 136  # tokens to generate: the difference in time is that of the steps between
 MOST_NEW_TOKENS = _LONG
@@ -101,10 +101,22 @@ def _fix_the_scales() -> None:
     """vLLM's random scales follow their parameter's shape, in which the sides may differ."""
     from vllm.model_executor.model_loader import dummy_loader
 
+    hidden = 1  # of the model that is loading
+
+    @around(dummy_loader, "initialize_single_dummy_weight")
+    def draw(original: Any, weight: torch.Tensor, **options: Any) -> None:
+        """vLLM's 16-bit matrices are so small that no layer would move the logits, nor would its faults."""
+        if weight.dim() > 1 and weight.dtype in HALF_DTYPES:
+            bound = _GAIN * math.sqrt(3 / hidden)
+            options |= {"low": -bound, "high": bound}
+        original(weight, **options)
+
     @around(dummy_loader.DummyModelLoader, "load_weights")
     def load_weights(original: Any, loader: Any, model: torch.nn.Module, config: Any) -> None:
+        nonlocal hidden
+        hidden = config.get_hidden_size()
         original(loader, model, config)
-        scale = _GAIN / (_RANDOM_E4M3_SIZE * math.sqrt(config.get_hidden_size()))
+        scale = _GAIN / (_RANDOM_E4M3_SIZE * math.sqrt(hidden))
         for name, weight in model.named_parameters():
             if name.endswith(".gate.weight"):
                 weight.data.copy_(weight.to(config.dtype))  # as in a checkpoint, where vLLM widens the router
@@ -153,9 +165,9 @@ def _bytes_read(model: torch.nn.Module, batch: int, context: int) -> float:
         if hasattr(layer, "global_num_experts"):
             share = 1 - (1 - layer.top_k / layer.global_num_experts) ** batch
         for weight in layer.parameters(recurse=False):
-            if share and (address := weight.untyped_storage().data_ptr()) not in seen:
+            if share and (address := weight.data_ptr()) not in seen:
                 seen.add(address)
-                total += share * weight.untyped_storage().nbytes()
+                total += share * weight.nbytes
         if isinstance(cache := getattr(layer, "kv_cache", None), torch.Tensor):
             token_bytes = cache[0].nbytes / cache.shape[-2]  # a page has its tokens on that axis
             total += batch * min(context, layer.sliding_window or context) * token_bytes

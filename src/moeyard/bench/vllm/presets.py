@@ -44,10 +44,11 @@ MODELS: dict[str, dict[str, Any]] = {
         "routed_scaling_factor": 2.446,
         "vocab_size": 163840,
     },
-    # DeepSeek-V3's widths, with few enough layers for one GPU.
+    # DeepSeek-V3's first four layers, of which three are dense. Two engines of it fit on one H100.
     "deepseek-v3-4-layers": _DEEPSEEK_ARCHITECTURE
     | {
         "num_hidden_layers": 4,
+        "first_k_dense_replace": 3,
         "hidden_size": 7168,
         "intermediate_size": 18432,
         "num_attention_heads": 128,
