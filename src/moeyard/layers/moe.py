@@ -20,9 +20,9 @@ from moeyard.runtime.checks import check_int, check_limit, check_tensor
 from moeyard.runtime.ops import imported_on_use, op
 from moeyard.runtime.plan import Plan
 
-_MOST_PREFETCHING_TOKENS = (
-    4  # with more, the routed experts push the stacked ones out of L2 before their turn
-)
+# With more tokens, the routed experts push the stacked ones out of L2 before their turn.
+_MOST_PREFETCHING_TOKENS = 4
+_WIDEST_FOR_STACKED = 16  # a wider tile would slow the routed experts, which have few rows
 
 
 class Routed(NamedTuple):
@@ -62,6 +62,8 @@ def moe_block(
     slots = block.top_k + all_experts - len(block.router)
     check_limit("x", len(x), "tokens", MAX_ROWS // slots)
     expected_rows = ceil_div(len(x) * slots, all_experts)
+    if all_experts > len(block.router):  # a stacked expert has every token, and each tile reads it anew
+        expected_rows = max(expected_rows, min(len(x) // 2, _WIDEST_FOR_STACKED))
     steps = LayerSteps(plan, experts, x.dtype)
 
     normed, logits = _norm_and_logits(plan, block, x, residual)
