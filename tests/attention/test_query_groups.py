@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import moeyard as my
-from moeyard.attention.decode import groups
+from moeyard.attention.decode import api, groups
 from moeyard.attention.decode.groups import Batch, Sizes
 from moeyard.attention.decode.inputs import Inputs, Shape
 from moeyard.attention.decode.native import decode as native
@@ -266,13 +266,19 @@ def has_groups(plan):
     ("batch", "tokens", "max_queries", "heads", "expected"),
     [
         (64, 64 * 16, 16, 16, False),
-        (64, 79, 16, 16, False),
+        (64, 64 * 16 - 9, 16, 16, False),
+        (64, 79, 16, 16, True),
+        (64, 65, 2, 16, False),
+        (64, 65, 2, 128, True),
+        (1, 16, 16, 128, False),
         (64, 80, 17, 16, True),
         (1, 17, 17, 16, True),
         (1, 1 << 20, 1 << 20, 128, True),
     ],
 )
-def test_queries_are_grouped_beyond_what_the_plain_launch_takes(batch, tokens, max_queries, heads, expected):
+def test_queries_are_grouped_if_they_are_many_or_padding_costs_more(
+    batch, tokens, max_queries, heads, expected
+):
     assert has_groups(planned(batch, tokens, max_queries, heads)) == expected
 
 
@@ -281,6 +287,20 @@ def test_a_named_configuration_is_of_the_plain_launch():
     assert not has_groups(planned(64, 79, 16, config=config))
     with pytest.warns(RuntimeWarning, match="not used with over 16 queries"):
         assert has_groups(planned(64, 80, 17, config=config))
+
+
+def test_a_pinned_shape_keeps_the_plain_launch():
+    with mock.patch.object(api, "MLA", mock.Mock(**{"pin_for.return_value": "a pin"})):
+        assert not has_groups(planned(64, 79, 16))
+
+
+@pytest.mark.parametrize(("batch", "queries", "heads"), [(5, 16, 16), (40, 3, 16), (70, 2, 128)])
+def test_a_few_token_counts_launch_the_kernels_of_all(batch, queries, heads):
+    def kernels(counts):
+        return {step.source for count in counts for step in planned(batch, count, queries, heads).steps}
+
+    levels = [*groups.token_levels(batch, queries), batch * queries]
+    assert len(levels) <= 6 and kernels(range(queries, batch * queries + 1)) == kernels(levels)
 
 
 def test_tuning_refuses_a_shape_that_only_groups_can_run():

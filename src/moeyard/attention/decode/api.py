@@ -9,7 +9,7 @@ from moeyard.attention.cache.layouts import TensorOrPair, latent_width, why_unre
 from moeyard.attention.decode import groups, reference
 from moeyard.attention.decode.arguments import DecodeArguments, checked_arguments, out_dtype_for
 from moeyard.attention.decode.mla_plan import MLAPlan
-from moeyard.attention.decode.selection import choose_config
+from moeyard.attention.decode.selection import MLA, choose_config
 from moeyard.attention.decode.space import MOST_PLAIN_QUERIES, MOST_TILES, Problem
 from moeyard.attention.decode.splits import MOST_SPLITS, TILE, SplitRule
 from moeyard.attention.registry import Case, Variant, find_variant, why_no_variant
@@ -164,11 +164,14 @@ def _launch(
 def _group_lists(
     plan: Plan, call: DecodeArguments, problem: Problem, variant: Variant, named: str | None
 ) -> list[groups.GroupList]:
-    """Empty for the plain launch, which is the only one that a named configuration describes."""
+    """Empty for the plain launch, which is the only one that a named or pinned configuration describes."""
     batch = groups.Batch(problem, len(call.out), call.capacity)
     if (sizes := groups.choose_sizes(batch, plan.info)) is None:
         return []
-    if named is not None:
+    if call.max_queries <= MOST_PLAIN_QUERIES:
+        if named is not None or MLA.pin_for("native", problem, plan.info):
+            return []
+    elif named is not None:
         message = f"config {named!r} is not used with over {MOST_PLAIN_QUERIES} queries a request"
         warnings.warn(message, RuntimeWarning, stacklevel=4)
     return [*groups.group_lists(batch, sizes, variant, plan.info)]

@@ -8,6 +8,7 @@ estimates each way's time from the counts of tokens and requests.
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -25,8 +26,15 @@ _GROUP_ROWS = (16, 32, 48, 64, 128, 192, 256, 512)
 _HALF_TILE_US, _FP8_TILE_US = {16: 1.25, 32: 1.5, 64: 1.8}, {16: 0.82, 32: 1.0, 48: 1.2, 64: 1.5}
 _LAUNCH_US = {16: 5.0, 32: 7.0, 48: 9.0, 64: 11.0}
 _WIDENING_FACTORS = {"fp8": 1.35, "fp8_656": 1.6}  # of a tile's time, if its keys are widened
+_LONE_FACTOR = 1.15  # of the time of an fp8 tile under 64 rows, if no other block shares its load
 _SHARING_FACTOR = 1.05  # of the memory's time, if several blocks need each tile
 _BYTES_PER_US = 3.1e6
+_LIKELIHOODS = (0.75, 0.25)  # of the guesses. Equal requests need a loose `max_queries`
+_LISTING_US = 3.0  # with the prefetch that groups do without
+
+# Where the plain launch could serve, the choice sees only these shares of the queries that it would pad.
+_SHARES = (1 / 64, 1 / 16, 1 / 4, 1 / 2, 3 / 4)
+_LIKELY_CONTEXT = 4096  # an engine's block table is far wider than its requests are long
 
 
 class Batch(NamedTuple):
@@ -75,11 +83,20 @@ def fits(batch: Batch) -> bool:
     return any(_legal_sizes(batch))
 
 
+def token_levels(requests: int, queries: int) -> list[int]:
+    """Ragged calls of these token counts, and a full one, launch all the kernels that any count would."""
+    if not 1 < queries <= MOST_PLAIN_QUERIES:
+        return []
+    longest = sorted({math.ceil(share * requests) for share in _SHARES} - {requests})
+    return [requests + count * (queries - 1) for count in longest]
+
+
 @functools.lru_cache(maxsize=4096)
 def choose_sizes(batch: Batch, info: DeviceInfo) -> Sizes | None:
-    """None for the plain launch. That keeps all calls that it can take, since warm-up knows its kernels."""
-    problem = batch.problem
-    if problem.case.queries <= MOST_PLAIN_QUERIES:
+    """None for the plain launch."""
+    problem, tokens, _ = guess = _as_guessed(batch)
+    may_be_plain = problem.case.queries <= MOST_PLAIN_QUERIES
+    if may_be_plain and tokens == problem.batch * problem.case.queries:
         return None
 
     @functools.cache
@@ -87,16 +104,23 @@ def choose_sizes(batch: Batch, info: DeviceInfo) -> Sizes | None:
         return _fastest_rows(_of_groups(problem, size, groups), info)[0]
 
     def time_us(sizes: Sizes) -> float:
-        guesses = _guessed_groups(batch, sizes)
-        lists = [each for counts in guesses for each in zip(sizes, counts, strict=True) if each[0]]
-        return sum(itertools.starmap(launch_us, lists)) / len(guesses)
+        return sum(
+            likelihood * launch_us(size, groups)
+            for likelihood, counts in zip(_LIKELIHOODS, _guessed_groups(guess, sizes), strict=True)
+            for size, groups in zip(sizes, counts, strict=True)
+            if size
+        )
 
-    return min(_legal_sizes(batch), key=time_us, default=None)
+    best = min(_legal_sizes(batch), key=time_us, default=None)
+    if best and may_be_plain and _LISTING_US + time_us(best) >= _fastest_rows(problem, info)[0]:
+        return None
+    return best
 
 
 def group_lists(batch: Batch, sizes: Sizes, variant: Variant, info: DeviceInfo) -> Iterator[GroupList]:
     """The wide list, and then any narrow one."""
-    problem, expected = batch.problem, map(max, *_guessed_groups(batch, sizes))
+    guess = _as_guessed(batch)
+    problem, expected = guess.problem, map(max, *_guessed_groups(guess, sizes))
     most_of_one = sizes.groups_of(problem.case.queries)[0], 1
     for size, groups, capacity, of_one in zip(
         sizes, expected, sizes.capacities(batch), most_of_one, strict=True
@@ -105,6 +129,17 @@ def group_lists(batch: Batch, sizes: Sizes, variant: Variant, info: DeviceInfo) 
             listed = _of_groups(problem, size, groups)
             config = space.config_for_groups(listed, _fastest_rows(listed, info)[1], variant, info)
             yield GroupList(listed, config, capacity, of_one > 1)
+
+
+def _as_guessed(batch: Batch) -> Batch:
+    """Rounds the tokens up to a level, so that a warm-up of few calls knows the kernels of all."""
+    problem, tokens, most_context = batch
+    if problem.case.queries > MOST_PLAIN_QUERIES:
+        return batch
+    if problem.context >= most_context:
+        problem = dataclasses.replace(problem, context=min(problem.context, _LIKELY_CONTEXT))
+    levels = (each for each in token_levels(problem.batch, problem.case.queries) if each >= tokens)
+    return Batch(problem, next(levels, problem.batch * problem.case.queries), most_context)
 
 
 def _legal_sizes(batch: Batch) -> Iterator[Sizes]:
@@ -148,7 +183,9 @@ def _fastest_rows(problem: Problem, info: DeviceInfo) -> tuple[float, int]:
         parts = info.sm_count // row_tiles or info.sm_count / row_tiles
         memory_us = problem.moved_bytes / _BYTES_PER_US * (_SHARING_FACTOR if row_tiles > 1 else 1)
         tiles = problem.tiles + problem.batch * space.request_cost(case, rows)
-        return _LAUNCH_US[rows] + max(memory_us, tiles / parts * _tile_us(case, rows))
+        is_lone = rows == 64 and row_tiles == 1 and case.cache not in HALF
+        tile_us = _tile_us(case, rows) * (_LONE_FACTOR if is_lone else 1)
+        return _LAUNCH_US[rows] + max(memory_us, tiles / parts * tile_us)
 
     return min((time_us(rows), rows) for rows in space.row_counts(problem, info))
 
