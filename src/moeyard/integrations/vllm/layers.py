@@ -171,7 +171,8 @@ class Decoder:
             )
         else:
             embedded = model.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
-            if has_graphs(self._config) and (is_padding := get_moe_padding_mask(len(embedded))) is not None:
+            may_be_padded = has_graphs(self._config) and len(embedded) > 1
+            if may_be_padded and (is_padding := get_moe_padding_mask(len(embedded))) is not None:
                 # The blocks route padding rows too. As zeros they all read the same few experts.
                 embedded = embedded.masked_fill(is_padding[:, None], 0)
             x, residual = self.first_norm(embedded)
