@@ -144,11 +144,12 @@ def test_every_grouped_configuration_over_many_waves(device, a_format, w_format)
     a = in_format(random_values(sum(counts), 416, device=device), a_format)
     packed, offsets = my.pack_weight(w), offsets_of(counts, device)
     case, _, out = prepare(a, packed, grouping="offsets", row_index=offsets)
-    first = my.grouped_gemm(a, packed, offsets=offsets, backend="native")
-    assert grouped_error(first, a, w, counts) <= 5e-3
+    by_span = {1: my.grouped_gemm(a, packed, offsets=offsets, backend="native", batch_invariant=True)}
     for config in compiled_candidates(case, device):
         my.grouped_gemm(a, packed, offsets=offsets, out=out.fill_(math.nan), config=str(config))
-        assert torch.equal(out, first), config  # none of them cuts K, so even the bits agree
+        # None of them cuts K, so even the bits agree.
+        assert torch.equal(out, by_span.setdefault(config.span, out.clone())), config
+    assert all(grouped_error(each, a, w, counts) <= 5e-3 for each in by_span.values())
 
 
 @pytest.mark.hopper
@@ -194,6 +195,57 @@ def test_every_configuration_gathers_and_gates(device, a_format, w_format, count
         out.fill_(math.nan)
         launch(case, operands._replace(sources=sources), config)
         assert worst_row_error(out, gate * gate.sigmoid() * up) <= 5e-3, config
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("a_format", "w_format"), [*SERVED, ("fp16", "mxfp8"), ("fp8_row", "fp8_row")])
+def test_tiles_that_share_a_pair_of_strips_give_the_same_bits(device, a_format, w_format):
+    counts = [5, 0, 19, 1] * 8
+    a = in_format(random_values(sum(counts), 384, device=device), a_format)
+    sources = torch.randperm(sum(counts), dtype=torch.int32, device=device)
+    for pairs in (1, 11, 12):  # each remainder of three
+        w = in_format(random_values(len(counts), 128 * pairs, 384, device=device) / 8, w_format)
+        options = {"row_index": offsets_of(counts, device), "bias": torch.randn(w.shape[:2], device=device)}
+        case, operands, out = prepare(a, my.pack_weight(w), grouping="offsets", output="gated", **options)
+        case, results = case._replace(gathered=True), []
+        plain = [each for each in space.candidates(case, H100) if each.tokens == 16 and each.slices == 1]
+        for groups in (2, 3):
+            out.fill_(math.nan)
+            config = next(each for each in plain if each.row_groups == groups)
+            launch(case, operands._replace(sources=sources), config)
+            results.append(out.clone())
+        assert torch.equal(*results)
+
+
+def spans_for(case):
+    return [config for config in space.candidates(case, H100) if config.span > 1]
+
+
+def test_long_spans_are_offered_only_where_the_limits_have_room():
+    case = problem(600, a_format="fp8_row")
+    assert {config.span for config in spans_for(case)} == {2, 3}
+    assert all(str(config).endswith(f"{config.epilogue},span={config.span}") for config in spans_for(case))
+    for change in (
+        {"batch_invariant": True},
+        {"out_dtype": torch.float32},
+        {"w_format": "fp8_row"},
+        {"a_format": "fp8_group"},
+    ):
+        assert not spans_for(case._replace(**change))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("span", [2, 3])
+@pytest.mark.parametrize("k", [96, 256, 384, 512, 7168])
+@pytest.mark.parametrize("outlier", [1, 100])
+def test_long_spans_on_operands_of_one_sign(device, span, k, outlier):
+    values = torch.randn(600, k, device=device).abs()
+    values[:, ::500] *= outlier
+    a = in_format(values, "fp8_row")
+    w = in_format(torch.randn(264, k, device=device).abs(), "mxfp4")
+    packed = my.pack_weight(w)
+    config = next(each for each in spans_for(prepare(a, packed)[0]) if each.span == span)
+    assert product_error(my.gemm(a, packed, config=str(config)), a, w) <= 5e-3
 
 
 @pytest.mark.hopper

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moeyard.formats.numbers import HALF_FORMATS
+from moeyard.formats.numbers import FORMATS, HALF_FORMATS
 from moeyard.formats.tensor import QuantizedTensor
 from moeyard.matmul.api import MAX_ROWS, Activations, gemm, grouped_gemm
 from moeyard.matmul.fused import can_gather, gated_product, gathered_gated_product
@@ -21,7 +21,7 @@ from moeyard.runtime.ops import imported_on_use, op
 from moeyard.runtime.plan import Plan
 
 # For each expert. With more, the tensor cores bound the GEMM, and gathering costs more than a copy.
-_MOST_GATHERED_ROWS = 96
+_MOST_GATHERED_ROWS, _MOST_GATHERED_QUANTIZED_ROWS = 96, 48  # a copy of those is half as large
 
 
 class Experts(NamedTuple):
@@ -137,7 +137,8 @@ class LayerSteps:
         """Whether the first GEMM fetches each row's token itself, so that a sort only lists them."""
         experts, format = self._experts, self._experts.activation_format
         a_format = x.format if isinstance(x, QuantizedTensor) else format or HALF_FORMATS[x.dtype]
-        may_gather = self.backend == "native" and self._fuses_gate and expected_rows <= _MOST_GATHERED_ROWS
+        most_rows = _MOST_GATHERED_QUANTIZED_ROWS if a_format in FORMATS else _MOST_GATHERED_ROWS
+        may_gather = self.backend == "native" and self._fuses_gate and expected_rows <= most_rows
         return may_gather and can_gather(self._plan, a_format, experts.weights[0], experts.backend)
 
     def sort(

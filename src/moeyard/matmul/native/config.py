@@ -28,9 +28,11 @@ class NativeConfig(Config):
     epilogue: str = "direct"  # or "tma"
     # If not 0, the tile is token-major and has this many weight rows. The warpgroups then divide its tokens.
     columns: int = 0
+    span: int = 1  # panels that the fp8 tensor cores sum before the sum is added in fp32
 
     def __str__(self) -> str:
-        return super().__str__().removesuffix(",columns=0")  # as released pins and tables have it
+        text = super().__str__().removesuffix(",span=1")
+        return text.replace(",columns=0", "")  # as released pins and tables have it
 
     @property
     def backend(self) -> str:
@@ -85,6 +87,12 @@ def _needed_registers(problem: Problem, config: NativeConfig) -> tuple[int, int 
     if config.columns:
         partial_sums = config.columns // (4 if config.columns > 192 else 2)
         return config.tokens * config.columns // (128 * config.row_groups) + partial_sums + 40, None
+    if config.span > 1:  # a span of two is multiplied by halves
+        partial_sums, fragments = (sums // 2, 32) if config.span == 2 else (sums, 12)
+        # Addresses and counters, found by compiling.
+        others = 28 if problem.grouping == "dense" and problem.output == "plain" else 36
+        others += 4 * (partial_sums > 96 and config.epilogue == "direct" and config.split == 1)
+        return sums + partial_sums + fragments + others, None
     if adds_by_panel(problem):
         pieces = 2 if config.tokens > 128 else 1
         partial_sums = min(config.tokens, 128) // 2 if has_widths else config.tokens // 2 // pieces
@@ -111,7 +119,8 @@ def _divided(problem: Problem, config: NativeConfig, needed: int) -> Registers |
     # Registers move between whole warpgroups, within what the block was launched with.
     groups = config.consumers + 1
     pool = _REGISTERS_PER_LANE // (groups * config.blocks) // 8 * 8 * groups
-    is_busy = config.tile_strips >= 4 or problem.gathered or scales_each_panel(problem)
+    strips = config.tile_strips + has_half_pair(problem, config)
+    is_busy = strips >= 4 or problem.gathered or scales_each_panel(problem)
     for producer in (40,) if is_busy else (40, 32, 24):
         consumer = min(240, (pool - producer) // config.consumers // 8 * 8)
         if needed <= consumer:
@@ -126,6 +135,11 @@ def width_step(problem: Problem, config: NativeConfig) -> int:
     return 64 if config.columns else 32 if config.tokens > 96 else 16
 
 
+def has_half_pair(problem: Problem, config: NativeConfig) -> bool:
+    """Whether a gated tile shares a pair of gate and up strips with the next tile."""
+    return problem.output == "gated" and config.tile_columns == 3 * STRIP_ROWS
+
+
 def table_experts(problem: Problem) -> int:
     return 0 if problem.grouping == "dense" else max(32, next_power_of_two(problem.experts))
 
@@ -136,11 +150,12 @@ def token_panels(problem: Problem) -> int:
 
 def stage_bytes(problem: Problem, config: NativeConfig) -> int:
     """One stage of one ring, with its two barriers."""
+    strips = config.tile_strips + has_half_pair(problem, config)
     tokens = config.tokens * PANEL_K * route_for(problem).operand.bits // 8
-    beside = config.tile_strips * (STRIP_ROWS + 4 * scales_beside_panel(problem.weights))
+    beside = strips * (STRIP_ROWS + 4 * scales_beside_panel(problem.weights))
     if problem.weights.has_fp32_block_scales:
         beside = round_up(beside, 128)
-    weights = config.tile_strips * panel_bytes(problem.weights) + beside
+    weights = strips * panel_bytes(problem.weights) + beside
     return tokens + weights + _scale_slot_bytes(problem, config) + 16
 
 

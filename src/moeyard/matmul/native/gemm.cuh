@@ -47,7 +47,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) gemm(const
   // No barrier is used, from here or from another block, before it exists. The fence that follows
   // their set-up is all the ordering needed.
   if constexpr (kClusterSize > 1) cluster_arrive();
-  if (!kGrouped && is_producer) prefetch_weights(p, Slice(p, producer), lane);
+  if (!kGrouped || p.prefetch_panels > 0) {
+    if constexpr (kGrouped) build_expert_table<true>(p);
+    if (is_producer && producer % kRingWarps == 0) prefetch_weights(p, Slice(p, producer / kRingWarps), lane);
+  }
   if constexpr (kClusterSize > 1) cluster_wait();
   __syncthreads();
 

@@ -17,12 +17,15 @@ from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.checks import has_aligned_rows
 from moeyard.runtime.cpp.params import EVICT_FIRST, EVICT_NORMAL, TensorMap
 from moeyard.runtime.cpp.source import KernelSource
-from moeyard.runtime.plan import Geometry, Plan
+from moeyard.runtime.plan import Geometry, NativeLaunch, Plan, memory_of
+from moeyard.runtime.trees import tensors_in
 
 _SOURCE = Path(__file__).with_name("gemm.cuh")
 # Asked of L2 while the previous kernel ends. More than this delays the first panels, which costs most
 # for tiles that are not bound by memory.
 _SHORT_TILE_PREFETCH_BYTES, _TALL_TILE_PREFETCH_BYTES = 10 << 20, 4 << 20
+_GROUPED_PREFETCH_BYTES = 20 << 20  # its blocks start later, since they must first find their tiles
+_LEAST_GUESSED_ROWS = 2  # expected of an expert. With fewer, too many have none
 _WARP_TOKENS = 16  # of a token-major product
 
 
@@ -72,7 +75,8 @@ def launch(plan: Plan, problem: Problem, operands: Operands, config: NativeConfi
         "bias_type": 0 if bias is None else DTYPE_CODES[bias.dtype],
         "index_is_int64": row_index is not None and row_index.dtype == torch.int64,
     }
-    plan.launch(source, params | _sizes(problem, config, geometry.grid[0] // config.cluster), geometry)
+    prefetch = _prefetch(plan, problem, config, row_index, geometry.grid[0] // config.cluster)
+    plan.launch(source, params | _sizes(problem, config) | prefetch, geometry)
 
 
 def kernel_source(
@@ -101,6 +105,7 @@ def kernel_source(
         SCATTERED=problem.output == "scattered",
         MAX_EXPERTS=shape.table_experts(problem),
         TOKENS=config.tokens,
+        SPAN=config.span,
         WIDTH_STEP=shape.width_step(problem, config),
         ROW_GROUPS=config.row_groups,
         STRIPS=config.strips,
@@ -136,21 +141,47 @@ def _geometry(plan: Plan, source: KernelSource, problem: Problem, config: Native
     return block._replace(grid=(clusters * config.cluster,))
 
 
-def _sizes(problem: Problem, config: NativeConfig, clusters: int) -> dict[str, Any]:
+def _prefetch(
+    plan: Plan, problem: Problem, config: NativeConfig, row_index: torch.Tensor | None, clusters: int
+) -> dict[str, int]:
+    """How much of its first tile a block asks of L2, and how it guesses which tile that is."""
+    all_strips = problem.experts * ceil_div(problem.n, STRIP_ROWS)
+    running_strips = min(all_strips, clusters * config.tile_strips * config.multicast)
+    room = _SHORT_TILE_PREFETCH_BYTES if config.is_short else _TALL_TILE_PREFETCH_BYTES
+    guessed_rows = 0
+    if row_index is not None:
+        room = _GROUPED_PREFETCH_BYTES if config.is_short else room
+        if _comes_from_last_launch(plan, row_index):
+            guessed_rows = problem.expected_rows
+            room *= min(guessed_rows, problem.m // problem.experts) >= _LEAST_GUESSED_ROWS
+        # Offsets that are not yet written may give every expert all the rows.
+        room *= (
+            problem.experts * ceil_div(problem.m, config.tokens) * shape.row_tiles(problem, config) < 2**31
+        )
+    panels = room // (running_strips * config.slices * panel_bytes(problem.weights))
+    return {"prefetch_panels": panels, "guessed_rows": guessed_rows}
+
+
+def _comes_from_last_launch(plan: Plan, tensor: torch.Tensor) -> bool:
+    users = [
+        step
+        for step in plan.steps
+        if isinstance(step, NativeLaunch)
+        and any(memory_of(each) is memory_of(tensor) for each in tensors_in(dict(step.params)))
+    ]
+    return len(users) == 1 and users[0] is plan.steps[-1]
+
+
+def _sizes(problem: Problem, config: NativeConfig) -> dict[str, Any]:
     """The parameters that no tensor bears on."""
-    strips = ceil_div(problem.n, STRIP_ROWS)
-    running_strips = min(strips, clusters * config.tile_strips * config.multicast)
-    prefetch_step = running_strips * config.slices * panel_bytes(problem.weights)
-    prefetch_bytes = _SHORT_TILE_PREFETCH_BYTES if config.is_short else _TALL_TILE_PREFETCH_BYTES
     read_once = problem.expected_rows <= config.tokens
     return {
         "weight_policy": EVICT_FIRST if read_once else EVICT_NORMAL,
         "m": problem.m,
         "n": problem.n // 2 if problem.output == "gated" else problem.n,
         "experts": problem.experts,
-        "strips": strips,
+        "strips": ceil_div(problem.n, STRIP_ROWS),
         "weight_panels": ceil_div(problem.k, PANEL_K),
         "token_panels": shape.token_panels(problem),
-        "prefetch_panels": prefetch_bytes // prefetch_step,
         "by_counts": problem.grouping == "counts",
     }

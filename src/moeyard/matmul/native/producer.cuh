@@ -6,7 +6,8 @@
 // Runs before the previous kernel has ended. That kernel may yet write these bytes, so they go to L2 only.
 DEVICE void prefetch_weights(const Params& p, const Slice& slice, int lane) {
   Tile tile;
-  if (!find_tile(p, blockIdx.x / kClusterSize, tile) || tile.first_token > 0) return;
+  if (!find_tile(p, blockIdx.x / kClusterSize, tile)) return;
+  if (tile.first_token > (kGrouped ? expert_table()[tile.expert].begin : 0)) return;  // another block does it
   const int panels = min(min(slice.end, p.weight_panels) - slice.begin, p.prefetch_panels);
   for (int i = lane; i < panels * kTileStrips; i += 32) {
     const i64 panel =
@@ -93,20 +94,39 @@ struct Gather {
   }
 };
 
+// Either half of a panel lands where the first would, so the consumers read every tile alike.
+DEVICE void load_half_panel(const Params& p, u32 destination, const u8* source, bool is_second, u32 barrier) {
+  constexpr int kElements = kElementBytes / 2, kScales = kPanelBytes / 2 - kElements;
+  bulk_load(destination, source + is_second * kElements, kElements, barrier, p.weight_policy);
+  if constexpr (kScales > 0) {
+    bulk_load(destination + kElementBytes, source + kElementBytes + is_second * kScales, kScales, barrier,
+              p.weight_policy);
+  }
+}
+
 DEVICE void load_weights(const Params& p, const Tile& tile, int panel, bool with_tops, const Ring& ring) {
   const int weight_panel = panel < p.weight_panels ? panel : panel - p.weight_panels;
   barrier_expect(ring.full(), (GATHERED ? 0 : kBoxes * 128 * tile.width()) +
                                   kTileColumns * kPanelBytes / kStripRows +
-                                  kTileStrips * (!kHasScaleWarp * kBesideBytes + with_tops * kStripRows));
+                                  kTileStrips * !kHasScaleWarp * kBesideBytes +
+                                  with_tops * (kTileStrips - kHasHalfPair) * kStripRows);
 #pragma unroll
   for (int strip = 0; strip < kTileStrips; ++strip) {
     const i64 index = weight_strip(p, tile, strip);
     const u8* source = p.weights + (index * p.weight_panels + weight_panel) * kPanelBytes;
-    const int skipped = strip == 0 && tile.starts_halfway ? kPanelBytes / 2 : 0;
+    const u8* tops = p.row_tops + index * kStripRows;
+    if (kHasHalfPair && strip >= 2) {
+      constexpr int kHalfRows = kStripRows / 2;
+      load_half_panel(p, ring.strip(strip), source, tile.starts_halfway, ring.full());
+      if (with_tops)
+        bulk_load(ring.row_tops(strip), tops + tile.starts_halfway * kHalfRows, kHalfRows, ring.full());
+      continue;
+    }
+    const int skipped = kHasHalfStrip && strip == 0 && tile.starts_halfway ? kPanelBytes / 2 : 0;
     const bool is_half = kHasHalfStrip && strip == (tile.starts_halfway ? 0 : kTileStrips - 1);
     bulk_load(ring.strip(strip) + skipped, source + skipped, is_half ? kPanelBytes / 2 : kPanelBytes,
               ring.full(), p.weight_policy);
-    if (with_tops) bulk_load(ring.row_tops(strip), p.row_tops + index * kStripRows, kStripRows, ring.full());
+    if (with_tops) bulk_load(ring.row_tops(strip), tops, kStripRows, ring.full());
   }
   if constexpr (!kHasScaleWarp) load_weight_scales(p, tile, weight_panel, ring);
 }

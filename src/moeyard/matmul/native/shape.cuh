@@ -8,6 +8,7 @@
 
 #include "elements.cuh"
 #include "hopper.cuh"
+#include "wgmma.cuh"
 
 using namespace elements;
 
@@ -42,6 +43,7 @@ struct Params {
   int weight_panels;
   int token_panels;  // twice weight_panels when the tokens come as two planes
   int prefetch_panels;
+  int guessed_rows;  // of each expert, for the prefetch; 0 to read `row_index` early
   int bias_type;
   bool by_counts;
   bool index_is_int64;
@@ -65,11 +67,14 @@ constexpr bool kScalesBeside = SCALES_BESIDE_PANEL > 0;
 constexpr int kBesideBytes = 4 * SCALES_BESIDE_PANEL;
 constexpr bool kScalesEachPanel = kScalesBeside || TOKEN_GROUP_SCALES;
 constexpr int kTileColumns = TOKEN_MAJOR_COLUMNS ? TOKEN_MAJOR_COLUMNS : ROW_GROUPS * STRIPS * kStripRows;
-constexpr int kTileStrips = (kTileColumns + kStripRows - 1) / kStripRows;
 constexpr bool kHasHalfStrip = kTileColumns % kStripRows > 0;  // then every second tile starts within a strip
-// With GATED, strips come in pairs: the gate and the up rows of the same 64 output columns.
+// With GATED, strips come in pairs: the gate and the up rows of the same 64 output columns. Three warpgroups
+// take one pair and half of another, which they share with the next tile.
 constexpr int kStripsPerOutput = GATED ? 2 : 1;
+constexpr bool kHasHalfPair = GATED && kTileColumns == 3 * kStripRows;
+constexpr int kTileStrips = (kTileColumns + kStripRows - 1) / kStripRows + kHasHalfPair;
 static_assert(!GATED || kTileStrips % 2 == 0);
+static_assert(!kHasHalfPair || !(TOKEN_MAJOR_COLUMNS || STAGING_AREA || SCALES_BESIDE_PANEL == kStripRows));
 constexpr int kSlices = K_GROUPS * SPLIT;
 constexpr int kClusterSize = SPLIT * MULTICAST;
 constexpr int kConsumerWarps = 4 * ROW_GROUPS * K_GROUPS;
@@ -144,6 +149,9 @@ struct Ring {
   DEVICE u32 full() const { return shared_at(kFullAt + 8 * stage); }
   DEVICE u32 empty() const { return shared_at(kEmptyAt + 8 * stage); }
   DEVICE u32 tokens() const { return shared_at(kTokensAt + stage * kTokenStageBytes); }
+  DEVICE u64 tokens_descriptor() const {
+    return matrix_descriptor(shared_at(kTokensAt)) + u32(stage * (kTokenStageBytes / 16));
+  }
   DEVICE u32 strip(int index) const {
     return shared_at(kWeightsAt + stage * kWeightStageBytes + index * kStripSlotBytes);
   }

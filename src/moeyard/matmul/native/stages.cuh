@@ -11,6 +11,17 @@ DEVICE void release_stage(u32 empty, int lane) {
   }
 }
 
+// Whether `wait_for_stage` would return at once.
+DEVICE bool is_full(const Ring& ring) {
+  u32 full;
+  asm volatile(
+      "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+      : "=r"(full)
+      : "r"(ring.full()), "r"(ring.parity)
+      : "memory");
+  return full;
+}
+
 DEVICE void wait_for_stage(const Ring& ring) {
   barrier_wait(ring.full(), ring.parity);
   if constexpr (GATHERED) fence_async_proxy();  // gathered tokens are ordinary writes

@@ -9,7 +9,12 @@ struct Tile {
   int first_token;
   int tokens;  // how many of the TOKENS belong to the expert
   int first_strip;
-  bool starts_halfway;  // through its first strip
+  bool starts_halfway;  // through its first strip; with kHasHalfPair, through the pair that it shares
+
+  // With kHasHalfPair, two tiles have their own pairs side by side, and the one that they share follows.
+  DEVICE int strip(int slot) const {
+    return first_strip + slot + (kHasHalfPair && slot >= 2 && !starts_halfway ? 2 : 0);
+  }
 
   DEVICE int width() const { return kSteps > 1 ? ceil_div<u32>(tokens, WIDTH_STEP) * WIDTH_STEP : TOKENS; }
   // `token < width()`, in a form that costs one test for each step once a loop is unrolled.
@@ -42,7 +47,7 @@ struct Slice {
 
 // Strips past the end repeat the last one. Their columns are never stored.
 DEVICE i64 weight_strip(const Params& p, const Tile& tile, int strip) {
-  const int position = min(tile.first_strip + strip, p.strips - 1);
+  const int position = min(tile.strip(strip), p.strips - 1);
   return i64(tile.expert) * p.strips + (GATED ? position / 2 + position % 2 * (p.strips / 2) : position);
 }
 
@@ -62,7 +67,9 @@ struct Place {
   }
   DEVICE int token_in_fragment() const { return lane % 4 * 2; }
   DEVICE int first_column(const Tile& tile, int own) const {
-    return (tile.first_strip + first_slot() + own) / kStripsPerOutput * kStripRows;
+    const bool takes_second_half = kHasHalfPair && row_group == 2 && tile.starts_halfway;
+    return tile.strip(first_slot() + own) / kStripsPerOutput * kStripRows +
+           takes_second_half * kStripRows / 2;
   }
   DEVICE int column(const Tile& tile, int own) const { return first_column(tile, own) + row_in_strip(own); }
 };
@@ -75,11 +82,21 @@ struct ExpertRows {
 
 DEVICE ExpertRows* expert_table() { return reinterpret_cast<ExpertRows*>(shared + kExpertsAt); }
 
+// What an entry of `row_index` is likely to be, while the previous kernel may yet write it. It stays out of
+// L1, where a later read would find it.
+DEVICE i64 guess_row_index(const Params& p, int i) {
+  if (p.guessed_rows) return i64(p.by_counts ? 1 : i) * p.guessed_rows;
+  return p.index_is_int64 ? __ldcg(static_cast<const i64*>(p.row_index) + i)
+                          : __ldcg(static_cast<const int*>(p.row_index) + i);
+}
+
 // Called by the whole block. Rows are clamped, so that no index can lead outside the tensors.
+template <bool kIsGuess = false>
 DEVICE void build_expert_table(const Params& p) {
   ExpertRows* table = expert_table();
   const auto row_at = [&](int i) {
-    return int(clamp<i64>(load_index(p.row_index, p.index_is_int64, i), 0, p.m));
+    const i64 row = kIsGuess ? guess_row_index(p, i) : load_index(p.row_index, p.index_is_int64, i);
+    return int(clamp<i64>(row, 0, p.m));
   };
   for (int expert = threadIdx.x; expert < MAX_EXPERTS; expert += kThreads) {
     const bool exists = expert < p.experts;
@@ -109,7 +126,7 @@ DEVICE void build_expert_table(const Params& p) {
 DEVICE bool find_tile(const Params& p, u32 index, Tile& tile) {
   constexpr u32 kBand = 2048 / TOKENS;
   const u32 row_tiles = kHasHalfStrip ? ceil_div<u32>(p.n, kTileColumns * MULTICAST)
-                                      : ceil_div<u32>(p.strips, kTileStrips * MULTICAST);
+                                      : ceil_div<u32>(p.strips, (kTileStrips - kHasHalfPair) * MULTICAST);
   ExpertRows rows = {0, p.m, ceil_div(p.m, TOKENS)};
   int expert = 0;
   if constexpr (kGrouped) {
@@ -144,8 +161,9 @@ DEVICE bool find_tile(const Params& p, u32 index, Tile& tile) {
   tile.first_token = rows.begin + first;
   tile.tokens = min(int(width), rows.end - tile.first_token);
   const u32 place = row_tile * MULTICAST + multicast_rank();
-  tile.first_strip = place * kTileStrips - (kHasHalfStrip ? (place + 1) / 2 : 0);
-  tile.starts_halfway = kHasHalfStrip && place % 2;
+  tile.first_strip =
+      kHasHalfPair ? 2 * (place + place / 2) : place * kTileStrips - (kHasHalfStrip ? (place + 1) / 2 : 0);
+  tile.starts_halfway = (kHasHalfStrip || kHasHalfPair) && place % 2;
   return true;
 }
 

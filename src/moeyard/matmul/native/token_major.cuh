@@ -45,10 +45,16 @@ DEVICE void multiply_runs(Ring& ring, int panels, const Tile& tile, Place at, Ru
   const u64 first_tokens = matrix_descriptor(shared_at(kTokensAt) + at.row_group * kRunTokens * 128);
   const u64 first_weights =
       matrix_descriptor<0>(shared_at(kWeightsAt) + tile.starts_halfway * kHalfBytes, 8 * kPanelK, 128);
+  u64 tokens, weights;
+  const auto describe = [&](int stage) {
+    tokens = first_tokens + u32(stage * (kTokenStageBytes / 16));
+    weights = first_weights + u32(stage * (kWeightStageBytes / 16));
+    asm volatile("" : "+l"(tokens), "+l"(weights));
+  };
+  describe(ring.stage);
+  bool is_ready = false;
   for (int panel = 0; panel < panels; ++panel, ring.advance()) {
-    const u64 tokens = first_tokens + u32(ring.stage * (kTokenStageBytes / 16));
-    const u64 weights = first_weights + u32(ring.stage * (kWeightStageBytes / 16));
-    wait_for_stage(ring);  // no sooner, since the ring may have only three stages
+    if (!is_ready) wait_for_stage(ring);  // no sooner, since the ring may have only three stages
 #pragma unroll
     for (int product = 0; product < kProducts; ++product) {
       const int run = product / kPieces, first_half = product % kPieces * kPieceHalves;
@@ -60,7 +66,14 @@ DEVICE void multiply_runs(Ring& ring, int panels, const Tile& tile, Place at, Ru
                     weights + (first_half * kHalfBytes + block * 256) / 16, block > 0);
       }
       wgmma_commit();
+      __syncwarp();  // or the assembler waits for the scales between the products
       const ProductScales scales(ring, tile, at, product);
+      if (product == kProducts - 1) {
+        Ring next = ring;
+        next.advance();
+        describe(next.stage);
+        is_ready = !GATHERED && is_full(next);  // gathered tokens need the wait's fence
+      }
       float factors[kPieceHalves][2];
 #pragma unroll
       for (int i = 0; i < 2 * kPieceHalves; ++i)

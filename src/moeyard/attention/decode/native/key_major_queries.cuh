@@ -70,85 +70,99 @@ DEVICE void copy_queries(Queries& queries, const Params& p, const Segment& segme
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-// Sixteen neighbouring query values: one step of a product.
-struct QueryStep {
-  u32 pairs[8] = {};
+// A lane's share of a row: one 16-byte unit of every chunk.
+struct QueryUnits {
+  static constexpr int kLatentUnits = kLatent / 64;
+  uint4 latent[kLatentUnits], rope;
 
-  DEVICE void load(const u8* source) {
+  DEVICE static int unit() { return lane_index() % 8; }
+
+  DEVICE void load(const QuerySource& source) {
+    const auto unit_of = [](const u8* part, int chunk, bool present) {
+      return present ? __ldcg(reinterpret_cast<const uint4*>(part) + 8 * chunk + unit()) : uint4{};
+    };
 #pragma unroll
-    for (int i = 0; i < 8; i += 4) {
-      const uint4 unit = __ldcg(reinterpret_cast<const uint4*>(source + 4 * i));
-      pairs[i] = unit.x, pairs[i + 1] = unit.y, pairs[i + 2] = unit.z, pairs[i + 3] = unit.w;
-    }
+    for (int chunk = 0; chunk < kLatentUnits; ++chunk)
+      latent[chunk] = unit_of(source.latent, chunk, source.present);
+    rope = unit_of(source.rope, 0, source.present && unit() < kRope / 8);
+  }
+
+  DEVICE static u32 larger_sizes(u32 a, u32 b) {
+    if constexpr (kHalfQuery == kBf16) asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    if constexpr (kHalfQuery == kFp16) asm("max.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
   }
 
   DEVICE float largest() const {
-    float result = 0;
+    uint4 sizes = rope;
 #pragma unroll
-    for (u32 pair : pairs) {
-      const FloatPair values = widen_pair<kHalfQuery>(pair);
-      result = fmaxf(result, fmaxf(fabsf(values.x), fabsf(values.y)));
+    for (const uint4& each : latent) {
+      sizes = {larger_sizes(sizes.x, each.x), larger_sizes(sizes.y, each.y), larger_sizes(sizes.z, each.z),
+               larger_sizes(sizes.w, each.w)};
     }
-    return result;
+    const FloatPair pair =
+        widen_pair<kHalfQuery>(larger_sizes(larger_sizes(sizes.x, sizes.y), larger_sizes(sizes.z, sizes.w)));
+    return max_over_lanes<1, 8>(fmaxf(fabsf(pair.x), fabsf(pair.y)));
   }
 
-  // A lane loads four neighbouring key bytes where the tensor core expects two pairs that lie 8 apart.
-  // Putting the even pairs of the query first makes up for that.
-  DEVICE void store_as_fp16(Queries& queries, int row, int step, float up) const {
-    u32 wide[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const FloatPair values = widen_pair<kHalfQuery>(pairs[i]);
-      wide[i] = round_pair<kFp16>(values.x * up, values.y * up);
-    }
-    queries.unit(row, 2 * step) = {wide[0], wide[2], wide[4], wide[6]};
-    queries.unit(row, 2 * step + 1) = {wide[1], wide[3], wide[5], wide[7]};
+  // With `less`, what is left of the values once those bf16 ones are taken off.
+  template <Element kType>
+  DEVICE static uint4 times(const uint4& unit, float up, const uint4* less = nullptr) {
+    const auto pair = [&](int i) {
+      const FloatPair values = widen_pair<kHalfQuery>((&unit.x)[i]);
+      if (!less) return round_pair<kType>(values.x * up, values.y * up);
+      const FloatPair taken = widen_pair<kBf16>((&less->x)[i]);
+      return round_pair<kType>(values.x * up - taken.x, values.y * up - taken.y);
+    };
+    return {pair(0), pair(1), pair(2), pair(3)};
   }
 
-  DEVICE void store_as_bf16_terms(Queries& queries, int row, int step, float up) const {
-    u32 terms[2][8];
+  // A lane loads four neighbouring key bytes where the tensor core expects two pairs that lie 8 apart. To
+  // make up for that, the even pairs of 16 query values go first.
+  DEVICE static void store_by_pairs(Queries& queries, int row, int chunk, const uint4& pairs) {
+    const int even = 8 * chunk + unit() / 2 * 2;
+    reinterpret_cast<uint2*>(&queries.unit(row, even))[unit() % 2] = {pairs.x, pairs.z};
+    reinterpret_cast<uint2*>(&queries.unit(row, even + 1))[unit() % 2] = {pairs.y, pairs.w};
+  }
+
+  // As an 8 x 8 square: unit j gets columns j, 8 + j and so on.
+  DEVICE static void store_transposed(Queries& queries, int row, int chunk, const uint4& pairs) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const FloatPair values = widen_pair<kHalfQuery>(pairs[i]);
-      terms[0][i] = round_pair<kBf16>(values.x * up, values.y * up);
-      const FloatPair rounded = widen_pair<kBf16>(terms[0][i]);
-      terms[1][i] = round_pair<kBf16>(values.x * up - rounded.x, values.y * up - rounded.y);
+    for (int i = 0; i < 8; ++i)
+      reinterpret_cast<u16*>(&queries.unit(row, 8 * chunk + i))[unit()] = (&pairs.x)[i / 2] >> i % 2 * 16;
+  }
+
+  // A power of two moves the row's largest value to fp16's top binade, where it fits whatever its type.
+  template <int kTransposedChunk>
+  DEVICE void store(Queries& queries, int row, float scale) const {
+    const u32 exponent = max(__float_as_uint(largest()) >> 23, 16u);
+    const float up = __uint_as_float((2 * 127 + 15 - exponent) << 23);
+    queries.factor[row] = __uint_as_float((exponent - 15) << 23) * scale;
+#pragma unroll
+    for (int chunk = 0; chunk < kLatentUnits; ++chunk) {
+      const uint4 pairs = times<kFp16>(latent[chunk], up);
+      chunk == kTransposedChunk ? store_transposed(queries, row, chunk, pairs)
+                                : store_by_pairs(queries, row, chunk, pairs);
     }
-#pragma unroll
-    for (int i = 0; i < 2 * kRopeTerms; ++i) {
-      const u32* four = terms[i / 2] + i % 2 * 4;
-      queries.unit(row, 2 * step + i / 2 * 8 + i % 2) = {four[0], four[1], four[2], four[3]};
+    if constexpr (kScaled && kRope > 0) {
+      const uint4 term = queries.unit(row, 8 * kLatentUnits + unit()) = times<kBf16>(rope, up);
+      if (kRopeTerms == 2) queries.unit(row, 8 * kLatentUnits + 8 + unit()) = times<kBf16>(rope, up, &term);
+    } else if (unit() < kRope / 8) {
+      store_by_pairs(queries, row, kLatentUnits, times<kFp16>(rope, up));
     }
   }
 };
 
-// A power of two moves each row's largest value to fp16's top binade, where the row fits whatever its type.
+// One pass is read while the one before is converted. Planar rows have a chunk that is kept transposed.
+template <int kTransposedChunk = -1>
 DEVICE void widen_queries(Queries& queries, const Params& p, const Segment& segment, float scale) {
-  constexpr int kSteps = kLatent / 16 / 8;
+  constexpr int kPasses = kRows / 16;
   const QuerySources sources(p, segment);
-#pragma unroll(kRows == 64 ? 1 : 2)
-  for (int pass = 0; pass < kRows / 16; ++pass) {
-    const QuerySource source = sources.of_pass(pass);
-    const bool has_rope = source.lane < kRope / 16;
-    QueryStep latent[kSteps], rope;
+  QueryUnits passes[2];
+  passes[0].load(sources.of_pass(0));
 #pragma unroll
-    for (int i = 0; i < kSteps; ++i) {
-      if (source.present) latent[i].load(source.latent + 32 * (8 * i + source.lane));
-    }
-    if (source.present && has_rope) rope.load(source.rope + 32 * source.lane);
-
-    float largest = rope.largest();
-#pragma unroll
-    for (const QueryStep& step : latent) largest = fmaxf(largest, step.largest());
-    const u32 exponent = max(__float_as_uint(max_over_lanes<1, 8>(largest)) >> 23, 16u);
-    const float up = __uint_as_float((2 * 127 + 15 - exponent) << 23);
-    queries.factor[source.row] = __uint_as_float((exponent - 15) << 23) * scale;
-
-#pragma unroll
-    for (int i = 0; i < kSteps; ++i) latent[i].store_as_fp16(queries, source.row, 8 * i + source.lane, up);
-    if (!has_rope) continue;
-    const int step = kLatent / 16 + source.lane;
-    kScaled ? rope.store_as_bf16_terms(queries, source.row, step, up)
-            : rope.store_as_fp16(queries, source.row, step, up);
+  for (int pass = 0; pass < kPasses; ++pass) {
+    if (pass + 1 < kPasses) passes[(pass + 1) % 2].load(sources.of_pass(pass + 1));
+    passes[pass % 2].store<kTransposedChunk>(queries, 16 * pass + thread_in_group() / 8, scale);
   }
 }

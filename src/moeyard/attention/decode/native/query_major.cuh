@@ -188,7 +188,7 @@ DEVICE void multiply_rows(float (&sums)[128], float upper, float lower) {
   for (int i = 0; i < 128; ++i) sums[i] *= i % 4 < 2 ? upper : lower;
 }
 
-DEVICE void add_tile(float (&sums)[128], const Stage& stage) {
+DEVICE void start_adding(float (&sums)[128], const Stage& stage) {
   const float* rescale = factors_of(stage) + upper_row();
   if (__any_sync(kAllLanes, rescale[0] != 1 || rescale[8] != 1)) multiply_rows(sums, rescale[0], rescale[8]);
   const u64 weights = matrix_descriptor(stage.address() + kTailOffset);
@@ -200,6 +200,9 @@ DEVICE void add_tile(float (&sums)[128], const Stage& stage) {
     wgmma<TransposeB<Operands>>(sums, weights + descriptor_step(step), values + step * 16 * 128 / 16);
   }
   wgmma_commit();
+}
+
+DEVICE void finish_adding(float (&sums)[128]) {
   wgmma_wait<0>();
   pin_registers(sums);
 }
@@ -237,6 +240,7 @@ DEVICE void stage_result(const float (&sums)[128], float upper, float lower, u32
 }
 
 // Goes through the group's own part of the last stage, so that each store to global memory is a whole row.
+template <bool kUsesCopyEngine = true>
 DEVICE void store_result(float (&sums)[128], const Params& p, const Segment& segment, const Stage& stage) {
   named_sync(kFirstValueBarrier + value_group(),
              kGroupThreads);  // every warp has finished reading the values
@@ -260,7 +264,7 @@ DEVICE void store_result(float (&sums)[128], const Params& p, const Segment& seg
     uint4* destination = reinterpret_cast<uint4*>(__shfl_sync(kAllLanes, own_row, row));
     if (row < rows) __stcg(destination + unit_in_row, unit);
   }
-  fence_async_proxy();  // the copy engine writes here next
+  if constexpr (kUsesCopyEngine) fence_async_proxy();  // which writes here next
 }
 
 // The first group is also the loader: it refills each stage that it has released.
@@ -286,7 +290,8 @@ DEVICE void sum_values(const Params& p) {
       stage.wait_until_scored();  // a segment's first stage held its queries
     } else {
       stage.wait_until_scored();
-      add_tile(sums, stage);
+      start_adding(sums, stage);
+      finish_adding(sums);
       if (--left == 0) store_result(sums, p, segment_at(opened - 1), stage);
     }
     stage.release();
