@@ -156,6 +156,36 @@ def test_each_tile_of_heads_on_hopper(device, cache, rows, splits):
     assert_close(inputs.run(backend="native", config=f"rows={rows},splits={splits}"), inputs.expected())
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("rows", [16, 64])
+@pytest.mark.parametrize("cache", [*CACHES, "fp8"])
+def test_each_triton_tile_on_hopper(device, cache, rows):
+    inputs = Inputs(Shape(9, 100, (130, 380), cache, lengths=True, sinks=True, tables=True), device)
+    assert_close(inputs.run(backend="triton", config=f"rows={rows},splits=1"), inputs.expected())
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Shape(3, 3, (70,), widths=(20, 0)),
+        Shape(3, 3, (70,), "fp8", widths=(320, 128)),
+        Shape(3, 3, (70,), "fp16"),
+        Shape(3, 3, (70,), "fp8_656", "fp16"),
+    ],
+    ids=str,
+)
+def test_widths_and_types_that_only_triton_takes(device, shape):
+    inputs = Inputs(shape, device)
+    assert_close(inputs.run(backend="triton"), inputs.expected())
+
+
+def test_triton_takes_planar_pages_at_any_even_stride(device):
+    inputs = Inputs(Shape(3, 3, (70,), "fp8_584", page_sizes=(2, 2)), device)
+    kv = inputs.arguments["kv"]
+    moved = kv.new_empty(len(kv), 2 * 584 + 2)[:, 2:].unflatten(1, (2, 584)).copy_(kv)
+    assert_close(inputs.run(kv=moved, backend="triton"), inputs.expected())
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("cache", CACHES)
 def test_a_cache_past_4_gib(device, backend, cache):

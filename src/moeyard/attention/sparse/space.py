@@ -2,26 +2,29 @@
 
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from moeyard.attention.decode.space import hopper_shared_bytes, is_query_major, multiplies_in_registers
+from moeyard.attention.decode.space import hopper_shared_bytes
 from moeyard.attention.decode.splits import TILE
 from moeyard.attention.registry import HALF, Case
 from moeyard.runtime.arithmetic import ceil_div, round_up
-from moeyard.runtime.device import DeviceInfo, sm_number
+from moeyard.runtime.device import DeviceInfo
 
 PLANAR_STAGE_BYTES = TILE * (128 + 16)  # the 16-bit columns, and the relative scales
 _MOST_SPLITS = 64
 _MOST_STAGES = 5
 _MOST_SCRATCH_BYTES = 128 << 20
 
-# Microseconds on one H100 SM, by the heads of a block, taken from the dense kernel whose products these are.
-_HALF_TILE_US, _FP8_TILE_US = {16: 0.8, 32: 1.2, 64: 1.9}, {16: 1.2, 32: 1.6, 48: 2.05, 64: 2.5}
-_PIECE_US_A_ROW = 0.045  # fetching a piece's queries, and storing its result
-_JOIN_US = 2.0
-_MEMORY_BYTES_A_US, _L2_BYTES_A_US = 2.8e6, 4.5e6
+# Fitted to timings on an H100, in microseconds. A tile's time is by the heads of its block.
+_HALF_TILE_US, _FP8_TILE_US = {16: 1.2, 32: 1.47, 64: 1.83}, {16: 1.6, 32: 1.74, 48: 2.13, 64: 2.48}
+_PIECE_US, _PIECE_US_A_ROW = 0.9, 0.03  # fetching a piece's queries, and storing its result
+_JOIN_US, _JOIN_BYTES_A_US = 1.2, 1.5e6
+_MEMORY_BYTES_A_US, _L2_BYTES_A_US = 2.9e6, 5.8e6
+_PORTABLE_PIECE_TILES, _PORTABLE_JOIN_TILES = 1.7, 0.6  # a piece and the join on Triton, in tiles of keys
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,6 @@ class Config:
     rows: int  # heads of one block
     splits: int  # pieces of each token's lists
     stages: int
-    in_flight: int = 0  # the most tiles on their way at once; 0 for one in each stage
     evict_first: int = 0  # whether keys are the first to leave L2
     step: int = TILE  # tokens in one product
     warps: int = 0  # for Triton
@@ -92,16 +94,16 @@ def shared_bytes(case: Case, rows: int, stages: int) -> int:
 
 
 def estimated_us(problem: Problem, config: Config, info: DeviceInfo) -> float:
-    """The busiest block's time or memory's, whichever is longer, and then the join's."""
+    """Beyond a launch's own time: the busiest block's beside memory's, and then the join's."""
     row_tiles = ceil_div(problem.case.heads, config.rows)
     turns = ceil_div(problem.tokens * config.splits, max(info.sm_count // row_tiles, 1))
     tile_us = (_HALF_TILE_US if problem.case.cache in HALF else _FP8_TILE_US)[config.rows]
     products = turns * ceil_div(problem.tiles, config.splits) * tile_us
     keys = problem.tokens * problem.tiles * TILE * problem.key_bytes
     loads = max(keys / _MEMORY_BYTES_A_US, keys * row_tiles / _L2_BYTES_A_US)
-    join = _JOIN_US + 2 * problem.piece_bytes(config.splits) / _L2_BYTES_A_US if config.splits > 1 else 0
-    # The last tile's products follow the last load.
-    return max(products, loads + tile_us) + turns * config.rows * _PIECE_US_A_ROW + join
+    overlapped = (products**3 + loads**3) ** (1 / 3)  # over the longer one, if they are close
+    join = _JOIN_US + problem.piece_bytes(config.splits) / _JOIN_BYTES_A_US if config.splits > 1 else 0
+    return overlapped + turns * (_PIECE_US + config.rows * _PIECE_US_A_ROW) + join
 
 
 def _split_counts(problem: Problem) -> list[int]:
@@ -124,29 +126,45 @@ def _native(problem: Problem, info: DeviceInfo) -> Iterator[Config]:
         depths = range(_MOST_STAGES, 1, -1)
         fitting = [stages for stages in depths if shared_bytes(case, rows, stages) <= info.shared_memory]
         # Keys that no other block reads should not push the pieces out of L2. Prefill's tokens share theirs.
-        is_read_once = rows >= case.heads and problem.tokens <= info.sm_count
+        is_read_once = rows >= case.heads and problem.tokens <= info.sm_count * (2 if rows < 64 else 1)
         for stages in fitting[:2]:
-            # The query-major loader has other work, and must not wait for its copies.
-            for in_flight in [0] if is_query_major(case, rows) else [0, *range(2, min(stages, 4))]:
-                for evict_first in (is_read_once, not is_read_once):
-                    for splits in _split_counts(problem):
-                        yield Config(rows, splits, stages, in_flight, int(evict_first))
+            for evict_first in (is_read_once, not is_read_once):
+                for splits in _split_counts(problem):
+                    yield Config(rows, splits, stages, int(evict_first))
+
+
+class _Tile(NamedTuple):
+    rows: int
+    step: int
+    warps: int
+    stages: int
+    blocks: int  # on one SM
 
 
 def _portable(problem: Problem, info: DeviceInfo) -> Iterator[Config]:
-    case, blocks = problem.case, 2 * info.sm_count
-    if info.arch == "sm_90":
-        # The longest steps that do not spill.
-        is_direct = case.cache in HALF and case.q == case.cache and case.widths[1] <= 64
-        step = 32 if is_direct or case.cache == "fp8_584" else 16
-        tiles = [(rows, step, 8, 2) for rows in ((64, 32, 16) if is_direct else (32, 16))]
-    elif info.is_nvidia:
-        step = 32 if case.cache == "fp8_584" and sm_number(info.arch) < 90 else 16
-        tiles = [(16, step, 8, 1 if multiplies_in_registers(info.arch) and case.cache not in HALF else 2)]
-    else:
-        tiles = [(16, 16, 4, 1) if info.is_amd else (16, TILE, 4, 1)]
-    for rows, step, warps, stages in tiles:
-        if rows < max(2 * case.heads, 32):
-            programs = problem.tokens * ceil_div(case.heads, rows)
-            for splits in sorted(_split_counts(problem), key=lambda each: abs(each * programs - blocks)):
-                yield Config(rows, splits, stages, step=step, warps=warps)
+    for tile in _portable_tiles(problem.case, info):
+        cost = functools.partial(_portable_cost, problem, tile, info)
+        for splits in sorted(_split_counts(problem), key=cost):
+            yield Config(tile.rows, splits, tile.stages, step=tile.step, warps=tile.warps)
+
+
+def _portable_tiles(case: Case, info: DeviceInfo) -> list[_Tile]:
+    """Each warp gets keys of its own. Larger tiles spill, or do not fit in shared memory."""
+    if not info.is_nvidia:
+        return [_Tile(16, TILE, 4, 1, 2)]
+    # Queries of another 16-bit type than the products' take twice the room.
+    is_converted = case.cache != "fp8" and case.q != (case.cache if case.cache in HALF else "bf16")
+    if is_converted or case.widths[1] > 64:
+        return [_Tile(16, 32, 8, 1, 1)]
+    small = _Tile(16, 32, 4, 2, 2) if case.cache in HALF else _Tile(16, TILE, 8, 1, 2)
+    # Hopper's wgmma takes 64 heads, and is quicker even where most are padding.
+    wide = _Tile(64, TILE, 8, 2 if case.cache in HALF else 3, 1)
+    return [wide, small] if info.arch == "sm_90" else [small]
+
+
+def _portable_cost(problem: Problem, tile: _Tile, info: DeviceInfo, splits: int) -> float:
+    """In the time that a program takes for one tile of keys."""
+    programs = problem.tokens * splits * ceil_div(problem.case.heads, tile.rows)
+    waves = programs / (tile.blocks * info.sm_count)
+    join = _PORTABLE_JOIN_TILES * (1 + waves) if splits > 1 else 0
+    return math.ceil(waves) * (ceil_div(problem.tiles, splits) + _PORTABLE_PIECE_TILES) + join

@@ -13,11 +13,8 @@ DEVICE void prepare_queries(const Params& p, const Segment& segment, float scale
   if constexpr (kDirectProduct) {
     copy_queries(queries, p, segment);
   } else {
-    widen_queries(queries, p, segment, scale);
+    widen_queries<kPlanar ? kPlanarGroups : -1>(queries, p, segment, scale);
   }
-#if PLANAR
-  transpose_wide_queries(queries);
-#endif
   fence_async_proxy();
   named_sync(kScorerBarrier, kGroupThreads);  // every warp multiplies by all the query rows
 }

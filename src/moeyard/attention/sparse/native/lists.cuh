@@ -81,8 +81,15 @@ DEVICE int list_length(const SparseParams& s, int list, int token) {
 // A segment has one field for a length. Lists need no start in a flat table, so that field holds the second.
 DEVICE int extra_length(const Segment& segment) { return segment.table_start; }
 
-// Each token's tiles are cut into `splits` pieces, and the blocks take the pieces in turn. An empty piece
-// gets one tile, all of it masked.
+// Each token's tiles are cut into `splits` pieces. An empty piece gets one tile, all of it masked.
+DEVICE Segment cut_piece(const SparseParams& s, u32 piece, int token, int length, int extra, int request) {
+  const int tiles = ceil_div<u32>(length, kTile) + ceil_div<u32>(extra, kTile);
+  const int span = ceil_div<u32>(tiles, s.splits), first_tile = (piece - token * s.splits) * span;
+  return {max(min(span, tiles - first_tile), 1), first_tile, length, request, extra, token, 1,
+          s.splits == 1 ? -1 : int(piece)};
+}
+
+// The blocks take the pieces in turn.
 DEVICE Segment segment_of_turn(const SparseParams& s, u32 turn) {
   const u32 piece = turn * s.pieces_a_turn + blockIdx.y;
   const int token = piece / s.splits;
@@ -94,10 +101,7 @@ DEVICE Segment segment_of_turn(const SparseParams& s, u32 turn) {
     if (id < 0 || id >= s.requests) length = extra = 0;
     request = id;
   }
-  const int tiles = ceil_div<u32>(length, kTile) + ceil_div<u32>(extra, kTile);
-  const int span = ceil_div<u32>(tiles, s.splits), first_tile = (piece - token * s.splits) * span;
-  return {max(min(span, tiles - first_tile), 1), first_tile, length, request, extra, token, 1,
-          s.splits == 1 ? -1 : int(piece)};
+  return cut_piece(s, piece, token, length, extra, request);
 }
 
 DEVICE void store_max_logit(const SparseParams& s, const Segment& segment, int row, float log2_largest) {

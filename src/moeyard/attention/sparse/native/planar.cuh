@@ -10,31 +10,13 @@
 
 // In a token's unit its largest scale is 2^7, since 448 of those still fit fp16.
 constexpr int kUnitBelowScale = 7;
-constexpr int kLeastScaleByte = 127 - 60;        // keeps the unit's inverse finite
-constexpr int kWideUnits = kPlanarFp8Bytes / 8;  // where the 16-bit columns start in a query row
+constexpr int kLeastScaleByte = 127 - 60;  // keeps the unit's inverse finite
 
 DEVICE float power_of_two(int exponent) { return __uint_as_float(max(exponent + 127, 0) << 23); }
 
-// The 16-bit columns are kept transposed as an 8 x 8 square: unit j of a row holds columns j, 8 + j and so
-// on. That is the order in which a value warp owns them. The queries' are moved to match.
-DEVICE void transpose_wide_queries(Queries& queries) {
-  __syncwarp();  // the eight lanes that wrote a row move it
-#pragma unroll 1
-  for (int row = thread_in_group() / 8; row < kRows; row += 16) {
-    const int unit = thread_in_group() % 8;
-    u32 halves[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {  // column 8 i + unit, from where `store_as_fp16` put it
-      const uint4& source = queries.unit(row, kWideUnits + i / 2 * 2 + unit / 2 % 2);
-      halves[i] = reinterpret_cast<const u16*>(&source)[i % 2 * 4 + unit / 4 * 2 + unit % 2];
-    }
-    __syncwarp();  // the row is read before it is overwritten
-    queries.unit(row, kWideUnits + unit) = {halves[0] | halves[1] << 16, halves[2] | halves[3] << 16,
-                                            halves[4] | halves[5] << 16, halves[6] | halves[7] << 16};
-  }
-}
-
 // One of a scorer lane's two tokens. Four lanes share it, and each has 16 of its 16-bit columns.
+// Those are kept transposed as an 8 x 8 square: unit j of a row holds columns j, 8 + j and so on. That is the
+// order in which a value warp owns them.
 struct PlanarToken {
   uint2 scale_bytes;
   int unit_byte;  // the unit, with the scales' bias

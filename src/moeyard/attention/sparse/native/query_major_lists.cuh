@@ -46,7 +46,6 @@ DEVICE void store_max_logits(const SparseParams& s, const Segment& segment, cons
 DEVICE void score_list(const SparseParams& s, const Segment& segment, Stage& stage) {
   const Params p = as_dense(s);
   const float scale = segment.logit_scale(p);
-  if (stage.count == 0) ListLoader::gather_queries(p, place_of_queries(p, segment), stage);
   u32 q[kRegisterSteps][4];
   take_queries(q, stage);
   stage.advance();
@@ -83,15 +82,13 @@ DEVICE void score_list(const SparseParams& s, const Segment& segment, Stage& sta
   }
 }
 
-// The first group is also the loader: it refills each stage that it has released.
+// The first group is also the loader: it refills each stage that it has released. Its time is the block's,
+// so it works out the addresses during the product, unless storing a result needs those registers.
 DEVICE void sum_listed_values(const SparseParams& s) {
-  ListLoader loader;
-  if (value_group() == 0) {
-    loader.look_ahead(s);
-    if (!loader.is_done()) loader.look_ahead(s);  // past the first queries, which the scorer fetches
+  ListWalk walk;
+  if (value_group() == 0) walk = ListWalk(s);
 #pragma unroll 1
-    for (u32 count = 1; count < kStages; ++count) loader.fill(s, {count});
-  }
+  for (u32 count = 0; count < kStages && !walk.is_done(); ++count) fill(s, walk.take(s), {count});
   float sums[128] = {};
   u32 opened = 0;
   int left = 0;  // tiles of the open segment
@@ -105,10 +102,18 @@ DEVICE void sum_listed_values(const SparseParams& s) {
       stage.wait_until_scored();  // a segment's first stage held its queries
     } else {
       stage.wait_until_scored();
-      add_tile(sums, stage);
-      if (--left == 0) store_result(sums, as_dense(s), segment_at(opened - 1), stage);
+      start_adding(sums, stage);
+      const bool takes_early = --left > 0 && !walk.is_done();
+      const RowStart start = takes_early ? walk.take(s) : 0;
+      finish_adding(sums);
+      if (takes_early) {
+        stage.release();
+        fill(s, start, {stage.count + kStages});
+        continue;
+      }
+      if (left == 0) store_result<false>(sums, as_dense(s), segment_at(opened - 1), stage);
     }
     stage.release();
-    if (value_group() == 0) loader.fill(s, {stage.count + kStages});
+    if (!walk.is_done()) fill(s, walk.take(s), {stage.count + kStages});
   }
 }

@@ -16,8 +16,10 @@ DEVICE void take_registers() {
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) sparse_mla(const __grid_constant__ SparseParams s) {
+  prefetch_first_piece(s);
   init_pipeline();
   __syncthreads();  // the barriers exist
+  announce_first_piece(s);
   wait_for_previous_kernel();
   let_next_kernel_start();
 
@@ -33,9 +35,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) sparse_mla(const __gri
     if (role - 1 < kValueGroups) sum_listed_values(s);
   } else if constexpr (kKeyMajor) {
     take_registers<512 - kScorerRegisters - 2 * kValueRegisters>();
-    ListLoader loader;
-    loader.look_ahead(s);
-    for (Stage stage; !loader.is_done(); stage.advance()) loader.fill(s, stage);
+    Stage stage;
+    for (ListWalk walk(s); !walk.is_done(); stage.advance()) fill(s, walk.take(s), stage);
   }
   asm volatile("cp.async.wait_all;" ::: "memory");  // a thread must outlive its copies
 }

@@ -18,14 +18,16 @@ from moeyard.attention.sparse.space import (
     dense_shared_bytes,
     shared_bytes,
 )
-from moeyard.runtime.arithmetic import ceil_div, next_power_of_two
+from moeyard.runtime.arithmetic import ceil_div, next_power_of_two, round_up
 from moeyard.runtime.cpp.params import EVICT_FIRST, EVICT_NORMAL
 from moeyard.runtime.cpp.source import KernelSource
+from moeyard.runtime.device import DeviceInfo
 from moeyard.runtime.plan import Geometry, Plan
 
 _FOLDER = Path(__file__).parent
 _JOIN_THREADS = 256
 _JOIN_PIECES = 8  # the most of one thread
+_MOST_SPREAD_BLOCKS = 8  # of the join, on one SM
 
 
 def launch(plan: Plan, call: SparseArguments, problem: Problem, config: Config) -> None:
@@ -72,9 +74,8 @@ def launch(plan: Plan, call: SparseArguments, problem: Problem, config: Config) 
         ways = next_power_of_two(ceil_div(config.splits, _JOIN_PIECES))
         source = join_source(latent, ways, next_power_of_two(ceil_div(config.splits, ways)))
         blocks = ceil_div(tokens * heads * latent // 8 * ways, _JOIN_THREADS)
-        plan.launch(
-            source, shared | {"rows": tokens * heads}, Geometry((blocks,), _JOIN_THREADS, overlap=True)
-        )
+        geometry = Geometry((blocks,), _JOIN_THREADS, _spreading_bytes(blocks, plan.info), overlap=True)
+        plan.launch(source, shared | {"rows": tokens * heads}, geometry)
 
 
 def sparse_source(
@@ -95,7 +96,6 @@ def sparse_source(
         QUERY_MAJOR=is_query_major(case, config.rows),
         ROWS=config.rows,
         STAGES=config.stages,
-        IN_FLIGHT=config.in_flight or config.stages,
         SHARED_BYTES=dense_shared_bytes(case, config.rows, config.stages),
         PAGE_SIZE=page_sizes[0],
         EXTRA_PAGE_SIZE=sum(page_sizes[1:]),
@@ -104,6 +104,7 @@ def sparse_source(
         # The dense kernel's headers also ask for these.
         GATHER=True,
         CLUSTER=1,
+        IN_FLIGHT=config.stages,
         PREFETCH=0,
         EVEN_SPLIT=False,
     )
@@ -114,6 +115,12 @@ def join_source(latent: int, ways: int, each: int) -> KernelSource:
     return KernelSource.of(
         _FOLDER / "join.cuh", "sparse_join", LATENT=latent, WAYS=ways, EACH=each, THREADS=_JOIN_THREADS
     )
+
+
+def _spreading_bytes(blocks: int, info: DeviceInfo) -> int:
+    """Shared memory that the join only holds, or its early blocks would crowd onto the few idle SMs."""
+    in_one_sm = ceil_div(blocks, info.sm_count)
+    return round_up(info.shared_memory // (in_one_sm + 1), 1024) if in_one_sm < _MOST_SPREAD_BLOCKS else 0
 
 
 def _list_fields(keys: KeyList) -> dict[str, Any]:

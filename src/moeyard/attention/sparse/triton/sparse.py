@@ -5,19 +5,19 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from triton.language.target_info import cuda_capability_geq, is_hip_cdna3
 
-from moeyard.attention.decode.space import multiplies_in_registers
-from moeyard.attention.decode.triton.attend import _add_product, _latent_logits, load_queries, widened
 from moeyard.attention.merge.triton.states import merge_row, share_beside_sink, store_row
+from moeyard.attention.registry import HALF
 from moeyard.attention.sparse.arguments import KeyList, SparseArguments
 from moeyard.attention.sparse.space import Config, Problem
-from moeyard.attention.sparse.triton.gather import gather_keys, list_length
+from moeyard.attention.sparse.triton.attend import attend_list, headroom
+from moeyard.attention.sparse.triton.gather import list_length, load_query_parts
 from moeyard.attention.triton_operands import LN2, LOWEST, Widths, block_of, readable
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.plan import Plan
 
 _JOIN_WAYS = 8
+_LEAST_PART = 16  # columns of the narrowest product
 # Triton specializes on all that is in a tuple. These stay outside, so one kernel serves all their values.
 _LIST_TENSORS = ("indices", "lengths", "table")
 _LIST_SIZES = ("index_stride", "width", "index_end", "table_stride", "pages")
@@ -25,45 +25,6 @@ _LIST_SIZES = ("index_stride", "width", "index_end", "table_stride", "pages")
 
 def _of_both_lists(names: tuple[str, ...]) -> list[str]:
     return [prefix + name for prefix in ("", "extra_") for name in names]
-
-
-@triton.jit
-def _attend_list(
-    state: tl.tuple,
-    queries: tl.tuple,
-    cache: tl.tuple,
-    strides: tl.tuple,
-    own_list: tl.tuple,
-    table: tl.tensor,
-    span: tl.tuple,
-    widths: tl.tuple,
-    stages: tl.constexpr,
-    product: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Adds the entries in `span` of one list to the running maxima, totals and sums."""
-    largest, totals, sums = state
-    q_latent, q_rope, scale = queries
-    step: tl.constexpr = totals.shape[0]
-    headroom: tl.constexpr = 0.0 if product == tl.bfloat16 else 14.0  # keeps small weights alive in fp16
-    # As in the dense kernel, scaled rows would spill on these GPUs unless each warp took a slice.
-    is_scaled: tl.constexpr = cache[2] is not None
-    slices: tl.constexpr = (
-        4 if is_scaled and is_hip_cdna3() else 8 if is_scaled and cuda_capability_geq(10) else widths.slices
-    )
-    for first in tl.range(span[0], span[1], step, num_stages=stages, disable_licm=is_scaled):
-        positions = first + tl.arange(0, step)
-        latent, rope, present = gather_keys(cache, strides, own_list, table, positions, span[1], widths)
-        values = widened(latent)
-        logits = _latent_logits(values, q_latent, slices, product)
-        if widths.rope > 0:
-            logits = _add_product(widened(rope), tl.trans(q_rope), logits, product)
-        logits = tl.where(present[:, None], logits * scale[None, :], -float("inf"))
-
-        raised = tl.maximum(largest, tl.max(logits, 0))
-        rescale, weights = tl.exp2(largest - raised), tl.exp2(logits - raised[None, :] + headroom)
-        largest, totals = raised, totals * rescale[None, :] + weights
-        sums = _add_product(tl.trans(values), weights.to(product), sums * rescale[None, :], product)
-    return largest, totals, sums
 
 
 @triton.jit(
@@ -117,17 +78,20 @@ def sparse_kernel(
     widths: tl.tuple,
     product: tl.constexpr,
     lse_unit: tl.constexpr,
+    parts: tl.constexpr,
 ) -> None:
     """`results` has a row of heads for each piece: the call's own results if lists are not split."""
     row_tiles: tl.constexpr = (heads + rows - 1) // rows
     piece = tl.program_id(0) // row_tiles
     token, head = (piece // splits).to(tl.int64), tl.program_id(0) % row_tiles * rows + tl.arange(0, rows)
-    live, head = head < heads, head.to(tl.int64)
-    q_latent, q_rope, scale = load_queries(
-        q[0] + token * q_strides[0] + head * q_strides[1],
-        q[1] + token * q_strides[2] + head * q_strides[3],
+    live = head < heads
+    block: tl.constexpr = widths.latent_block // parts
+    q_latent, q_rope, scale = load_query_parts(
+        q[0] + token * q_strides[0] + head.to(tl.int64) * q_strides[1],
+        q[1] + token * q_strides[2] + head.to(tl.int64) * q_strides[3],
         live,
         widths,
+        parts,
         product,
     )
     value_scale = 1.0 if kv_scale is None else tl.load(kv_scale)
@@ -141,16 +105,16 @@ def sparse_kernel(
     )
     extra_start = tl.cdiv(length, step) * step  # the second list follows the first one's last step
     span = tl.cdiv(tl.cdiv(extra_start + extra_length, step), splits) * step
-    start = piece % splits * span
+    start = (piece % splits * span).to(tl.int32)
 
     state = (
         tl.full([rows], LOWEST, tl.float32),
-        tl.zeros([step, rows], tl.float32),
-        tl.zeros([widths.latent_block, rows], tl.float32),
+        tl.zeros([rows], tl.float32),
+        (tl.zeros([rows, block], tl.float32),) * parts,
     )
     queries, entries = (q_latent, q_rope, scale), (start, tl.minimum(start + span, length))
     own = (indices + token * index_stride, index_end, request * table_stride, pages)
-    state = _attend_list(state, queries, kv, kv_strides, own, table, entries, widths, stages, product)
+    state = attend_list(state, queries, kv, kv_strides, own, table, entries, widths, step, stages, product)
     if extra_indices is not None:
         entries = (tl.maximum(start - extra_start, 0), tl.minimum(start + span - extra_start, extra_length))
         extra = (
@@ -159,22 +123,33 @@ def sparse_kernel(
             request * extra_table_stride,
             extra_pages,
         )
-        state = _attend_list(
-            state, queries, extra_kv, extra_kv_strides, extra, extra_table, entries, widths, stages, product
+        state = attend_list(
+            state,
+            queries,
+            extra_kv,
+            extra_kv_strides,
+            extra,
+            extra_table,
+            entries,
+            widths,
+            step,
+            stages,
+            product,
         )
 
-    largest, totals, sums = state
-    total = tl.sum(totals, 0)
-    log2_lse = largest + (tl.log2(total) - (0.0 if product == tl.bfloat16 else 14.0))
+    largest, total, sums = state
+    log2_lse = largest + (tl.log2(total) - headroom(product))
     factor = tl.where(total == 0, 0.0, value_scale / total)
     if sinks is not None:
         factor *= share_beside_sink(log2_lse * LN2, tl.load(sinks + head, mask=live, other=0.0))
-    piece, columns = piece.to(tl.int64), tl.arange(0, widths.latent_block)[None, :]
-    tl.store(
-        results[0] + (piece * result_strides[0] + head * result_strides[1])[:, None] + columns,
-        tl.trans(sums * factor[None, :]),
-        mask=live[:, None] & (columns < widths.latent),
-    )
+    piece, head = piece.to(tl.int64), head.to(tl.int64)
+    for part in tl.static_range(parts):
+        columns = part * block + tl.arange(0, block)[None, :]
+        tl.store(
+            results[0] + (piece * result_strides[0] + head * result_strides[1])[:, None] + columns,
+            sums[part] * factor[:, None],
+            mask=live[:, None] & (columns < widths.latent),
+        )
     tl.store(results[1] + piece * heads + head, log2_lse * lse_unit, mask=live)
     if max_logits is not None:
         tl.store(
@@ -211,9 +186,10 @@ def launch(plan: Plan, call: SparseArguments, problem: Problem, config: Config) 
     if is_split:
         shape = (tokens * config.splits, heads)
         results = (plan.empty((*shape, width), torch.float32), plan.empty(shape, torch.float32))
-    is_sliced = multiplies_in_registers(case.arch) or (case.arch, case.cache) == ("sm_90", "fp8_656")
     first = _operands(call.lists[0], case.arch)
     extra = _operands(call.lists[1], case.arch) if len(call.lists) > 1 else dict.fromkeys(first)
+    # There the assembler would spill to make room for a second block, which shared memory cannot hold.
+    registers = {"maxnreg": 255} if case.arch == "sm_120" else {}
     plan.launch_triton(
         sparse_kernel,
         (tokens * config.splits * ceil_div(heads, config.rows),),
@@ -236,11 +212,13 @@ def launch(plan: Plan, call: SparseArguments, problem: Problem, config: Config) 
         rows=config.rows,
         step=config.step,
         stages=config.stages,
-        widths=Widths.of(case.widths, config.warps if is_sliced else 1),
+        widths=Widths.of(case.widths),
         product=tl.float16 if case.cache in ("fp16", "fp8") else tl.bfloat16,
         lse_unit=1.0 if is_split else LN2.value,
+        parts=_parts(problem, config),
         num_warps=config.warps,
         num_stages=config.stages,
+        **registers,
     )
     if is_split:
         sizes = config.splits, heads, width, block_of(width), _JOIN_WAYS
@@ -249,12 +227,20 @@ def launch(plan: Plan, call: SparseArguments, problem: Problem, config: Config) 
         )
 
 
+def _parts(problem: Problem, config: Config) -> int:
+    """Of the latent columns. Four match the scales of a 656-byte row."""
+    # With Hopper's tile of 16-bit keys, the weights are held in registers once for each part.
+    most = 2 if config.rows == 64 and problem.case.cache in HALF else 4
+    return min(most, block_of(problem.case.widths[0]) // _LEAST_PART)
+
+
 def _operands(keys: KeyList, arch: str) -> dict[str, Any]:
     kv, table = keys.kv, keys.block_table
     strides = (*kv.latent.stride()[:2], *kv.rope.stride()[:2])
+    has_word_scales = kv.kind == "fp8_584" and kv.latent.storage_offset() % 4 == kv.latent.stride(0) % 4 == 0
     return {
         "kv": (readable(kv.latent, arch), readable(kv.rope, arch), kv.scales),
-        "kv_strides": tuple(map(tl.constexpr, (*strides, keys.page_size))),
+        "kv_strides": tuple(map(tl.constexpr, (*strides, keys.page_size, has_word_scales))),
         "indices": keys.indices,
         "lengths": keys.lengths,
         "table": table,
