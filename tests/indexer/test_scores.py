@@ -69,6 +69,11 @@ def test_masks(device, backend):
     check_scores(call | {"max_context": 70}, backend)
 
 
+@pytest.mark.parametrize("requests", [32, 33])
+def test_as_many_requests_as_a_warp_has_lanes(device, backend, requests):
+    check_scores(random_call(Shape(tuple(index * 37 % 200 for index in range(requests))), device), backend)
+
+
 def test_more_requests_than_a_block_has_threads(device, backend):
     contexts = tuple(3 * (request % 37 == 0) + 70 * (request == 399) for request in range(400))
     check_scores(random_call(Shape(contexts), device), backend)

@@ -35,6 +35,13 @@ def test_rows_of_every_length(device, backend, kind):
 
 
 @pytest.mark.parametrize("kind", SCORE_KINDS)
+def test_short_rows_in_a_wide_table(device, backend, kind):
+    """Each length is at the edge of what some path keeps in registers."""
+    lengths = [8192, 8193, 16384, 16385, 513, 50001]
+    check(random_scores(kind, len(lengths), 50001, device), 500, backend, lengths)
+
+
+@pytest.mark.parametrize("kind", SCORE_KINDS)
 @pytest.mark.parametrize("sms", [4, 16])  # of the shim: clusters of 4 and of 8
 def test_long_rows_are_shared_by_blocks(device, backend, kind, sms):
     check(random_scores(kind, 2, 72000 if sms == 4 else 18000, device), 4096, backend, [1 << 20, 8195])

@@ -227,7 +227,7 @@ inline bool __any_sync(u32 mask, bool vote) { return __ballot_sync(mask, vote); 
 
 inline u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - shim::at(0); }
 inline bool elect_one() { return __syncwarp(), threadIdx.x % 32 == 0; }
-inline int warp_index() { return threadIdx.x / 32; }
+inline int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }  // which needs the whole warp
 inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_start() {}
 inline void fence_barrier_init() {}
@@ -292,6 +292,7 @@ inline u32 canonical_bits(float value) {
   return value != value ? 0x7fffffff : elements::bits_of(value + 0.f);
 }
 inline void copy_word(u32 to, const void* source, bool present) { copy_later<4>(to, source, present); }
+inline void prefetch_line(const void*) {}
 inline void wait_for_copies() {}
 inline void release_shared_to_cluster() {}
 

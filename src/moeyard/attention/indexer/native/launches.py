@@ -25,7 +25,7 @@ _SMALL_FIELDS_BYTES = 512
 _TOP_K_THREADS = 512
 _CHUNK, _MARKS_BYTES, _BINS_BYTES = 1024, 264, 25 * 1024
 _MOST_BLOCKS = 8  # in a cluster
-_QUICKER_ALONE = 8192  # a row of up to this many scores gains less from a cluster than its barriers cost
+_QUICKER_ALONE = 16384  # such a row fits in one block's registers, and a cluster's barriers would slow it
 _LONGEST_SLICE = 32768  # beyond this, the slices of all resident blocks would not stay in L2
 
 

@@ -11,7 +11,7 @@ DEVICE void init_barriers(Shared& shared) {
     barrier_init(shared_address(&shared.task_full[slot]), kTaskArrivals);
     barrier_init(shared_address(&shared.task_free[slot]), 4 * kConsumers);
   }
-  fence_barrier_init();  // the block syncs in `find_share`
+  fence_barrier_init();
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) index_scores(const __grid_constant__ Params p) {
@@ -23,11 +23,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) index_scores(const __g
     prefetch_tensor_map(p.q_map);
     if constexpr (!kCopyBytes) prefetch_tensor_map(p.keys_map), prefetch_tensor_map(p.scales_map);
   }
+  __syncthreads();  // the barriers are ready
   wait_for_previous_kernel();
-  const i64 share = find_share(p, shared);
+  const i64 cost = has_few_groups(p) ? 0 : find_share(p, shared);
 
   if (warp >= 4 * kConsumers) {
     if constexpr (kProducts > 1) lower_registers<40>();
+    const Share share = has_few_groups(p) ? share_of_few_groups(p) : share_from(p, shared.start, cost);
     produce(p, shared, share, warp - 4 * kConsumers);
   } else {
     if constexpr (kProducts > 1) raise_registers<232>();

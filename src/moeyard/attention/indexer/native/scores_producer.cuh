@@ -1,4 +1,4 @@
-// The producer warps of the scores kernel. Each copies every fourth tile, and the first also posts the tasks.
+// The producer warps of the scores kernel. Each copies every fourth tile, and the last also posts the tasks.
 #pragma once
 
 #include "scores_schedule.cuh"
@@ -6,6 +6,7 @@
 // A task's barrier waits for each lane's weights, and for the lane that expects the queries.
 constexpr int kTaskArrivals = 32 + 1;
 constexpr int kTileArrivals = kCopyBytes ? 32 : 1;
+constexpr int kPostingWarp = kProducerWarps - 1;  // so that a block's first tile does not wait for that
 
 // Heads that are padding, and tokens past the last, get queries and weights of zero.
 DEVICE void post_task(const Params& p, Shared& shared, Turn<2> turn, const Task& task) {
@@ -96,10 +97,10 @@ DEVICE void gather_tiles(const Params& p, Shared& shared, int request, int tile,
 }
 
 // A warp waits only for the consumers to finish what lies before, in the order that they take it.
-DEVICE void produce(const Params& p, Shared& shared, i64 share, int warp) {
+DEVICE void produce(const Params& p, Shared& shared, const Share& share, int warp) {
   u32 tasks = 0, tiles = 0;
-  for_each_task(p, shared.start, share, [&](const Task& task) {
-    if (warp == 0) post_task(p, shared, {tasks++}, task);
+  for_each_task(p, share, [&](const Task& task) {
+    if (warp == kPostingWarp) post_task(p, shared, {tasks++}, task);
     const u32 ahead = (warp - tiles) % kProducerWarps;
     const int first = task.first_tile + ahead, end = task.first_tile + task.tiles;
     if constexpr (kCopyBytes) {
@@ -109,6 +110,6 @@ DEVICE void produce(const Params& p, Shared& shared, i64 share, int warp) {
     }
     tiles += task.tiles;
   });
-  if (warp == 0) post_task(p, shared, {tasks}, {});
+  if (warp == kPostingWarp) post_task(p, shared, {tasks}, {});
   wait_for_copies();  // a thread must outlive its copies
 }

@@ -68,6 +68,24 @@ DEVICE Task whole_group(const Params& p, int index) {
 
 DEVICE int cost_of(const Task& group) { return group.tiles ? kGroupCost + group.tiles : 0; }
 
+// A block's work, as each lane of a warp has it.
+struct Share {
+  int first_group;
+  Task group;   // the lane's own, of the 32 from that one on
+  int skipped;  // the cost that lies before the share, from the first group on
+  i64 cost;
+};
+
+DEVICE bool has_few_groups(const Params& p) { return p.groups <= 32; }
+
+// A warp finds this alone, which starts a small batch sooner.
+DEVICE Share share_of_few_groups(const Params& p) {
+  const Task group = whole_group(p, own_lane());
+  const int total = warp_sum(cost_of(group));
+  const int each_takes = ceil_div<u32>(total, gridDim.x), begin = each_takes * blockIdx.x;
+  return {0, group, begin, clamp(total - begin, 0, each_takes)};
+}
+
 // Returns the cost of this block's share, and if there is one leaves its start in `shared`. All threads call.
 DEVICE i64 find_share(const Params& p, Shared& shared) {
   const int each_takes = ceil_div(p.groups, kThreads), first = threadIdx.x * each_takes;
@@ -100,22 +118,29 @@ DEVICE i64 find_share(const Params& p, Shared& shared) {
   return clamp<i64>(total - begin, 0, share);
 }
 
+DEVICE Share share_from(const Params& p, const Start& start, i64 cost) {
+  if (cost == 0) return {};
+  return {start.group, whole_group(p, start.group + own_lane()), start.skipped, cost};
+}
+
 // Calls `take` with each task of a share, in all lanes of a warp. The lanes look up 32 groups at a time.
 template <class Take>
-DEVICE void for_each_task(const Params& p, Start start, i64 left, Take take) {
-  for (int first = start.group; left > 0 && first < p.groups; first += 32) {
-    const Task own = whole_group(p, first + own_lane());
-    for (u32 lanes = __ballot_sync(kWholeWarp, own.tiles); lanes && left > 0; lanes &= lanes - 1) {
+DEVICE void for_each_task(const Params& p, Share share, Take take) {
+  while (share.cost > 0) {
+    // Each lane cuts its group to the share.
+    const Task& own = share.group;
+    const int cost = cost_of(own), tiles_start = running_sum(cost) - own.tiles - share.skipped;
+    const int first_tile = max(-tiles_start, 0);
+    const int tiles = clamp<i64>(share.cost - tiles_start, 0, own.tiles) - first_tile;
+    for (u32 lanes = __ballot_sync(kWholeWarp, tiles > 0); lanes; lanes &= lanes - 1) {
       const auto shared = [&](int value) { return __shfl_sync(kWholeWarp, value, __ffs(lanes) - 1); };
-      const int cost = clamp<i64>(left, 0, kGroupCost + shared(own.tiles) - start.skipped);
-      const int first_tile = max(start.skipped - kGroupCost, 0), end_tile = start.skipped + cost - kGroupCost;
-      left -= cost;
-      start.skipped = 0;
-      if (end_tile <= first_tile) continue;
       const Request request = {shared(own.request.index), shared(own.request.first_token),
                                shared(own.request.end_token), shared(own.request.context)};
-      take(Task{request, shared(own.first_token), first_tile, end_tile - first_tile});
+      take(Task{request, shared(own.first_token), shared(first_tile), shared(tiles)});
     }
+    const Start next = {share.first_group + 32, 0};
+    const i64 left = share.cost + share.skipped - warp_sum(cost);
+    share = share_from(p, next, next.group < p.groups ? clamp<i64>(left, 0, share.cost) : 0);
   }
 }
 

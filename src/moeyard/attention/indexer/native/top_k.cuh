@@ -2,6 +2,7 @@
 //
 // Each round counts one digit of the scores that are still tied, and narrows the range of the k-th best to
 // one bin. Every branch around a barrier depends only on the row's length or on the whole cluster's counts.
+#include "top_k_short.cuh"
 #include "top_k_slice.cuh"
 
 // The blocks that share a row. Their number is a power of two.
@@ -45,13 +46,9 @@ DEVICE int find_bin(const u32 (&counts)[kWords], Range& range) {
   u32 own = 0;
 #pragma unroll
   for (int i = 0; i < kWords; ++i) own += counts[i];
-  u32 higher = running_sum(own) - own, tied = counts[kWords - 1];
+  u32 higher = running_sum(own) - own, tied;
   const int lane = __ffs(__ballot_sync(kWholeWarp, higher + own >= range.needed)) - 1;
-  int word = kWords - 1;
-#pragma unroll
-  for (int i = kWords - 2; i >= 0; --i) {
-    if (higher + tied < range.needed) higher += tied, tied = counts[i], word = i;
-  }
+  const int word = last_needed_word(counts, range.needed, higher, tied);
   range.needed -= __shfl_sync(kWholeWarp, higher, lane);
   range.tied = __shfl_sync(kWholeWarp, tied, lane);
   return (31 - lane) * kWords + __shfl_sync(kWholeWarp, word, lane);
@@ -180,23 +177,30 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) top_k(const __grid_con
   for (int bin = threadIdx.x; bin < kBins; bin += kThreads) shared.bins[bin] = 0;
   if (threadIdx.x == 0) shared.above_count = shared.tied_count = shared.above_before = shared.tied_before = 0;
   __syncthreads();  // the counts are zero
+  const i64 row = blockIdx.x / p.blocks;
+  const int rank = blockIdx.x % p.blocks;
+  const float* scores = p.scores + row * p.scores_stride;
   wait_for_previous_kernel();
 
-  const i64 row = blockIdx.x / p.blocks;
+  // The first scores set out while the length is read.
+  if (rank == 0 && threadIdx.x < 256 && 32 * threadIdx.x < p.columns)
+    prefetch_line(scores + 32 * threadIdx.x);
   const int length =
       p.lengths ? clamp<i64>(load_index(p.lengths, p.lengths_is_int64, row), 0, p.columns) : p.columns;
   // A short row is quicker in one block, which needs no cluster barrier.
-  const Team team = {int(blockIdx.x % p.blocks), length <= p.most_alone ? 1 : p.blocks};
+  const Team team = {rank, length <= p.most_alone ? 1 : p.blocks};
   if (team.rank >= team.size) return;
   int* out = p.out + row * p.out_stride;
   if (length <= p.k) {
     for (int i = threadIdx.x; i < p.k; i += kThreads) out[i] = i < length ? i : -1;
     return;
   }
+  if (length <= 16 * kThreads) return top_k_of_short_row<4>(shared, scores, length, p.k, out);
+  if (length <= 32 * kThreads) return top_k_of_short_row<8>(shared, scores, length, p.k, out);
 
   const int each_takes = ceil_div(((length - 1) >> (__ffs(team.size) - 1)) + 1, kChunk) * kChunk;
   const int first = team.rank * each_takes;
-  const Slice slice(shared, p.scores + row * p.scores_stride + first, clamp(length - first, 0, each_takes));
+  const Slice slice(shared, scores + first, clamp(length - first, 0, each_takes));
   const Range range = find_range(shared, team, slice, p.k);
   count_marks(shared, team, slice.chunks);
   if (team.size > 1) cluster_arrive();  // this block has read all that it needs of the others

@@ -45,7 +45,8 @@ struct Shared {
   u32 bin_groups[kRounds][32];
   Range ranges[kRounds];
   u32 above_count, tied_count;
-  u32 above_before, tied_before;  // in the blocks before this one
+  u32 above_before, tied_before;                // in the blocks before this one
+  u32 warp_ties[kWarps], warp_winners[kWarps];  // of a short row
 
   DEVICE Marks* marks() { return reinterpret_cast<Marks*>(this + 1); }  // one for each chunk
 };
@@ -60,14 +61,58 @@ DEVICE int place_in_chunk(int bit) { return bit / 4 * 128 + 4 * own_lane() + bit
 
 DEVICE bool are_many(u32 mask) { return __any_sync(kWholeWarp, __popc(mask) > 6); }
 
-template <class Test>
-DEVICE u32 mask_of(const u32 (&ranks)[32], Test passes) {
+template <int kRanks, class Test>
+DEVICE u32 mask_of(const u32 (&ranks)[kRanks], Test passes) {
   u32 mask = 0;
 #pragma unroll
-  for (int bit = 0; bit < 32; ++bit) {
+  for (int bit = 0; bit < kRanks; ++bit) {
     if (passes(ranks[bit])) mask += 1u << bit;
   }
   return mask;
+}
+
+// Past the end it loads the last vector again. Loads under conditions would wait for each other.
+template <int kRanks>
+DEVICE void load_ranks(const float* scores, int first, int length, u32 (&ranks)[kRanks]) {
+  const int last_vector = (length - 1) & ~3;
+#pragma unroll
+  for (int bit = 0; bit < kRanks; bit += 4) {
+    const float4 four =
+        *reinterpret_cast<const float4*>(scores + min(first + place_in_chunk(bit), last_vector));
+    ranks[bit] = rank_of(four.x), ranks[bit + 1] = rank_of(four.y);
+    ranks[bit + 2] = rank_of(four.z), ranks[bit + 3] = rank_of(four.w);
+  }
+  if (first + 32 * kRanks <= length) return;
+  const int beyond = length - first - place_in_chunk(0);
+#pragma unroll
+  for (int bit = 0; bit < kRanks; ++bit) {
+    if (bit / 4 * 128 + bit % 4 >= beyond) ranks[bit] = kAbsent;
+  }
+}
+
+template <int kRanks>
+DEVICE void count_first_digits(const u32 (&ranks)[kRanks], u32* bins) {
+#pragma unroll
+  for (const u32 rank : ranks) atomicAdd(bins + (rank >> (32 - kFirstDigitBits)), 1);
+}
+
+template <int kRanks>
+DEVICE void count_later_digits(const u32 (&ranks)[kRanks], const Range& range, int digit_shift, u32* bins) {
+#pragma unroll
+  for (const u32 rank : ranks) atomicAdd(bins + (min(rank - range.low, range.span + 1) >> digit_shift), 1);
+}
+
+// Which of these bins, the last being the highest, holds the last needed score. `higher` counts the scores
+// above them all, and is left counting those above that bin. `tied` gets the bin's own count.
+template <int kWords>
+DEVICE int last_needed_word(const u32 (&counts)[kWords], u32 needed, u32& higher, u32& tied) {
+  int word = kWords - 1;
+  tied = counts[word];
+#pragma unroll
+  for (int i = kWords - 2; i >= 0; --i) {
+    if (higher + tied < needed) higher += tied, tied = counts[i], word = i;
+  }
+  return word;
 }
 
 class Slice {
@@ -81,13 +126,12 @@ class Slice {
   DEVICE void count_all(u32* bins) const {
     for (int chunk = warp_index(); chunk < chunks; chunk += kWarps) {
       u32 ranks[32];
-      load(chunk, ranks);
+      load_ranks(scores, chunk * kChunk, length, ranks);
 #pragma unroll
       for (int bit = 0; bit < 32 && chunk < kWarps; bit += 4) {
         *kept_four(chunk, bit) = {ranks[bit], ranks[bit + 1], ranks[bit + 2], ranks[bit + 3]};
       }
-#pragma unroll
-      for (int bit = 0; bit < 32; ++bit) atomicAdd(bins + (ranks[bit] >> (32 - kFirstDigitBits)), 1);
+      count_first_digits(ranks, bins);
     }
   }
 
@@ -100,14 +144,12 @@ class Slice {
       u32 left = tied;  // to take one at a time
       if (are_many(tied)) {
         u32 ranks[32];
-        chunk < kWarps ? load_kept(chunk, ranks) : load(chunk, ranks);
+        chunk < kWarps ? load_kept(chunk, ranks) : load_ranks(scores, chunk * kChunk, length, ranks);
         above = mask_of(ranks, [&](u32 rank) { return rank > range.low + range.span; });
         tied = mask_of(ranks, [&](u32 rank) { return rank >= range.low; }) & ~above;
         left = bins ? tied : 0;
         if (bins && (chunk >= kWarps || are_many(tied))) {
-#pragma unroll
-          for (const u32 rank : ranks)
-            atomicAdd(bins + (min(rank - range.low, range.span + 1) >> digit_shift), 1);
+          count_later_digits(ranks, range, digit_shift, bins);
           left = 0;
         }
       }
@@ -139,24 +181,6 @@ class Slice {
     for (int bit = 0; bit < 32; bit += 4) {
       const uint4 four = *kept_four(chunk, bit);
       ranks[bit] = four.x, ranks[bit + 1] = four.y, ranks[bit + 2] = four.z, ranks[bit + 3] = four.w;
-    }
-  }
-
-  // Past the end it loads the last vector again. Loads under conditions would wait for each other.
-  DEVICE void load(int chunk, u32 (&ranks)[32]) const {
-    const int first = chunk * kChunk, last_vector = (length - 1) & ~3;
-#pragma unroll
-    for (int bit = 0; bit < 32; bit += 4) {
-      const float4 four =
-          *reinterpret_cast<const float4*>(scores + min(first + place_in_chunk(bit), last_vector));
-      ranks[bit] = rank_of(four.x), ranks[bit + 1] = rank_of(four.y);
-      ranks[bit + 2] = rank_of(four.z), ranks[bit + 3] = rank_of(four.w);
-    }
-    if (first + kChunk <= length) return;
-    const int beyond = length - first - place_in_chunk(0);
-#pragma unroll
-    for (int bit = 0; bit < 32; ++bit) {
-      if (bit / 4 * 128 + bit % 4 >= beyond) ranks[bit] = kAbsent;
     }
   }
 };
