@@ -7,6 +7,7 @@ import torch
 
 from moeyard import merge_states, mla_append, mla_decode, route
 from moeyard.attention.cache.layouts import DTYPES, SCALED_ROW_BYTES
+from moeyard.attention.decode.groups import token_levels
 from moeyard.ep.config import EPConfig, Problem
 from moeyard.formats.numbers import ALL_FORMATS, HALF_FORMATS, check_pair, format_named
 from moeyard.moe.experts import Experts, moe
@@ -160,7 +161,16 @@ class Workload:
         plan.add(mla_append, self._cache(), latent, rope, slots, kv_scale=self._kv_scale())
 
     def _decode(self, tokens: int, context: int, plan: Plan) -> None:
-        model, batch = self.model, tokens // self.queries
+        batch = tokens // self.queries
+        self._attend(batch, tokens, context, plan)
+        if plan.info.arch == "sm_90":  # where a ragged batch may take query groups
+            for fewer in token_levels(batch, self.queries):
+                self._attend(batch, fewer, context, plan, empty(batch + 1, dtype=self.index_dtype))
+
+    def _attend(
+        self, batch: int, tokens: int, context: int, plan: Plan, qo_indptr: torch.Tensor | None = None
+    ) -> None:
+        model = self.model
         q_dtype = DTYPES["fp8"] if self.fp8_queries else self.dtype
         plan.add(
             mla_decode,
@@ -169,6 +179,8 @@ class Workload:
             empty(batch, ceil_div(self.max_context, self.page_size), dtype=self.index_dtype),
             empty(batch, dtype=self.index_dtype),
             softmax_scale=1.0,
+            qo_indptr=qo_indptr,
+            max_queries=self.queries,
             q_scale=empty(1) if self.fp8_queries else None,
             kv_scale=self._kv_scale(),
             latent_dim=model.latent,

@@ -9,6 +9,7 @@ import torch
 from vllm.v1.attention.backend import max_decode_query_len
 
 from moeyard import PackedWeight, precompile, quantize
+from moeyard.attention.decode.groups import token_levels
 from moeyard.integrations.vllm.attention import DecodeMetadata, MoeyardMLAImpl
 from moeyard.integrations.vllm.experts import MoeyardMoEMethod
 from moeyard.integrations.vllm.linear import MOST_EXPECTED_ROWS, MoeyardLinearMethod
@@ -115,11 +116,11 @@ def _attention_calls(serving: Serving, layer: Any) -> Calls:
             zeros(1, widths[0]), zeros(1, 1, widths[1]), cache, no_slot, "", layer._k_scale
         )
 
-    def decode(requests: int, queries: int, is_ragged: bool) -> None:
+    def decode(requests: int, queries: int, tokens: int, is_ragged: bool) -> None:
         step = DecodeMetadata(table[:requests], zeros(requests, dtype=torch.int32), None)
         if is_ragged:
             step.qo_indptr, step.max_queries = zeros(requests + 1, dtype=torch.int32), queries
-        q = tuple(zeros(min(requests * queries, budget), layer.num_heads, width) for width in widths)
+        q = tuple(zeros(min(tokens, budget), layer.num_heads, width) for width in widths)
         impl.attend(q, cache, step, layer._k_scale)
 
     yield append
@@ -127,9 +128,10 @@ def _attention_calls(serving: Serving, layer: Any) -> Calls:
     for queries in range(1, most_queries + 1):
         for requests in range(1, most_requests + 1):
             if requests * queries <= budget:
-                yield functools.partial(decode, requests, queries, False)
+                yield functools.partial(decode, requests, queries, requests * queries, False)
             if most_queries > 1:
-                yield functools.partial(decode, requests, queries, True)
+                for tokens in (*token_levels(requests, queries), requests * queries):
+                    yield functools.partial(decode, requests, queries, tokens, True)
 
 
 def _decoder_calls(serving: Serving, decoder: Any) -> Calls:
