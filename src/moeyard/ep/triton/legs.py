@@ -126,7 +126,8 @@ def _refuse_fp8_and_scatter(problem: Problem) -> str | None:
 DISPATCH = Leg(
     "triton dispatch",
     functools.partial(_launch, dispatch),
-    {1: LaunchSize(1, 512), 8: LaunchSize(4, 512), 32: LaunchSize(16, 512), 256: LaunchSize(128, 512)},
+    # Every warp repeats the routing's arithmetic, so fewer of them end sooner.
+    {1: LaunchSize(1, 256), 8: LaunchSize(4, 256), 32: LaunchSize(16, 256), 256: LaunchSize(128, 256)},
     resets_counters=True,
 )
 EXPAND = Leg(
