@@ -144,12 +144,11 @@ def test_every_grouped_configuration_over_many_waves(device, a_format, w_format)
     a = in_format(random_values(sum(counts), 416, device=device), a_format)
     packed, offsets = my.pack_weight(w), offsets_of(counts, device)
     case, _, out = prepare(a, packed, grouping="offsets", row_index=offsets)
-    by_span = {1: my.grouped_gemm(a, packed, offsets=offsets, backend="native", batch_invariant=True)}
+    first = my.grouped_gemm(a, packed, offsets=offsets, backend="native")
+    assert grouped_error(first, a, w, counts) <= 5e-3
     for config in compiled_candidates(case, device):
         my.grouped_gemm(a, packed, offsets=offsets, out=out.fill_(math.nan), config=str(config))
-        # None of them cuts K, so even the bits agree.
-        assert torch.equal(out, by_span.setdefault(config.span, out.clone())), config
-    assert all(grouped_error(each, a, w, counts) <= 5e-3 for each in by_span.values())
+        assert torch.equal(out, first), config  # none of them cuts K, so even the bits agree
 
 
 @pytest.mark.hopper
@@ -217,35 +216,16 @@ def test_tiles_that_share_a_pair_of_strips_give_the_same_bits(device, a_format, 
         assert torch.equal(*results)
 
 
-def spans_for(case):
-    return [config for config in space.candidates(case, H100) if config.span > 1]
-
-
-def test_long_spans_are_offered_only_where_the_limits_have_room():
-    case = problem(600, a_format="fp8_row")
-    assert {config.span for config in spans_for(case)} == {2, 3}
-    assert all(str(config).endswith(f"{config.epilogue},span={config.span}") for config in spans_for(case))
-    for change in (
-        {"batch_invariant": True},
-        {"out_dtype": torch.float32},
-        {"w_format": "fp8_row"},
-        {"a_format": "fp8_group"},
-    ):
-        assert not spans_for(case._replace(**change))
-
-
 @pytest.mark.hopper
-@pytest.mark.parametrize("span", [2, 3])
 @pytest.mark.parametrize("k", [96, 256, 384, 512, 7168])
-@pytest.mark.parametrize("outlier", [1, 100])
-def test_long_spans_on_operands_of_one_sign(device, span, k, outlier):
+@pytest.mark.parametrize("outlier", [1, 100, 1000])
+def test_fp8_sums_keep_small_terms_after_an_outlier(device, k, outlier):
+    """The tensor cores truncate each term to the size of the running sum, and here all err the same way."""
     values = torch.randn(600, k, device=device).abs()
     values[:, ::500] *= outlier
     a = in_format(values, "fp8_row")
     w = in_format(torch.randn(264, k, device=device).abs(), "mxfp4")
-    packed = my.pack_weight(w)
-    config = next(each for each in spans_for(prepare(a, packed)[0]) if each.span == span)
-    assert product_error(my.gemm(a, packed, config=str(config)), a, w) <= 5e-3
+    assert product_error(my.gemm(a, my.pack_weight(w), backend="native"), a, w) <= 5e-3
 
 
 @pytest.mark.hopper

@@ -44,7 +44,7 @@ _VOCABULARIES = (
     Vocabulary("output", {"plain": anywhere, "gated": on_hopper, "scattered": on_hopper}, follows_kind=True),
     Vocabulary(
         "operand",
-        dict.fromkeys(("bf16", "fp16", "fp8", "scaled", "fp8_token_major", "fp8_in_spans"), anywhere),
+        dict.fromkeys(("bf16", "fp16", "fp8", "scaled", "fp8_token_major"), anywhere),
         follows_kind=True,
     ),
     Vocabulary("a_format", _FORMATS, follows_kind=True),

@@ -147,7 +147,6 @@ def _native_tiling(problem: Problem, config: "NativeConfig") -> Tiling:
     from moeyard.matmul.native.route import route_for
 
     is_split, operand = config.slices > 1, route_for(problem).operand
-    fp8_loop = "fp8_token_major" if config.columns else "fp8_in_spans" if config.span > 1 else "fp8"
     return Tiling(
         rows=config.tokens,
         row_step=width_step(problem, config),
@@ -164,7 +163,7 @@ def _native_tiling(problem: Problem, config: "NativeConfig") -> Tiling:
             "pipeline": "warp_specialized",
             "epilogue": "shared_sum" if is_split else config.epilogue,
             "scheduler": "split_k" if is_split else "persistent",
-            "operand": fp8_loop if operand.bits == 8 else operand.name,
+            "operand": "fp8_token_major" if config.columns else "fp8" if operand.bits == 8 else operand.name,
         },
     )
 

@@ -28,11 +28,9 @@ class NativeConfig(Config):
     epilogue: str = "direct"  # or "tma"
     # If not 0, the tile is token-major and has this many weight rows. The warpgroups then divide its tokens.
     columns: int = 0
-    span: int = 1  # panels that the fp8 tensor cores sum before the sum is added in fp32
 
     def __str__(self) -> str:
-        text = super().__str__().removesuffix(",span=1")
-        return text.replace(",columns=0", "")  # as released pins and tables have it
+        return super().__str__().removesuffix(",columns=0")  # as released pins and tables have it
 
     @property
     def backend(self) -> str:
@@ -87,12 +85,6 @@ def _needed_registers(problem: Problem, config: NativeConfig) -> tuple[int, int 
     if config.columns:
         partial_sums = config.columns // (4 if config.columns > 192 else 2)
         return config.tokens * config.columns // (128 * config.row_groups) + partial_sums + 40, None
-    if config.span > 1:  # a span of two is multiplied by halves
-        partial_sums, fragments = (sums // 2, 32) if config.span == 2 else (sums, 12)
-        # Addresses and counters, found by compiling.
-        others = 28 if problem.grouping == "dense" and problem.output == "plain" else 36
-        others += 4 * (partial_sums > 96 and config.epilogue == "direct" and config.split == 1)
-        return sums + partial_sums + fragments + others, None
     if adds_by_panel(problem):
         pieces = 2 if config.tokens > 128 else 1
         partial_sums = min(config.tokens, 128) // 2 if has_widths else config.tokens // 2 // pieces

@@ -79,8 +79,6 @@ def estimates_us(problem: Problem, configs: Sequence[NativeConfig], info: Device
     if config.columns.any():
         c = Constants(*np.where(config.columns, np.c_[CONSTANTS["token-major"]].T, np.c_[c].T))
 
-    c = c._replace(decode_per_token=c.decode_per_token * (1 + 1 / config.span) / 2)  # the adds
-
     def slowest(*limits: Any) -> Any:
         return sum(limit**c.sharpness for limit in limits) ** (1 / c.sharpness)
 

@@ -105,7 +105,6 @@ def kernel_source(
         SCATTERED=problem.output == "scattered",
         MAX_EXPERTS=shape.table_experts(problem),
         TOKENS=config.tokens,
-        SPAN=config.span,
         WIDTH_STEP=shape.width_step(problem, config),
         ROW_GROUPS=config.row_groups,
         STRIPS=config.strips,

@@ -2,9 +2,6 @@
 #pragma once
 
 #include "multiply_by_panel.cuh"
-#if SPAN > 1
-#include "multiply_in_spans.cuh"
-#endif
 
 // All widths share one set of registers, and so one epilogue.
 template <int kWidth>
@@ -144,11 +141,7 @@ DEVICE void multiply(Ring& ring, int panels, int tokens, Place at, const Reader&
   } else if constexpr (kOperand == kFp16) {
     multiply_16bit<Fp16, kWidth>(ring, panels, at, reader, rows, sums);
   } else {
-#if SPAN > 1
-    multiply_in_spans<kWidth>(ring, panels, at, reader, rows, sums);
-#else
     multiply_by_panel<Fp8Operands, kWidth>(ring, panels, at, reader, rows, sums);
-#endif
   }
 }
 

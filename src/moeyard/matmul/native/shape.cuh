@@ -8,7 +8,6 @@
 
 #include "elements.cuh"
 #include "hopper.cuh"
-#include "wgmma.cuh"
 
 using namespace elements;
 
@@ -149,9 +148,6 @@ struct Ring {
   DEVICE u32 full() const { return shared_at(kFullAt + 8 * stage); }
   DEVICE u32 empty() const { return shared_at(kEmptyAt + 8 * stage); }
   DEVICE u32 tokens() const { return shared_at(kTokensAt + stage * kTokenStageBytes); }
-  DEVICE u64 tokens_descriptor() const {
-    return matrix_descriptor(shared_at(kTokensAt)) + u32(stage * (kTokenStageBytes / 16));
-  }
   DEVICE u32 strip(int index) const {
     return shared_at(kWeightsAt + stage * kWeightStageBytes + index * kStripSlotBytes);
   }

@@ -13,7 +13,7 @@ from moeyard.matmul.layouts import HOPPER, STRIP_ROWS, panel_bytes, scales_besid
 from moeyard.matmul.native import config as shape
 from moeyard.matmul.native.config import NativeConfig
 from moeyard.matmul.native.cost import estimates_us
-from moeyard.matmul.native.route import Route, adds_by_panel, route_for, scales_each_panel
+from moeyard.matmul.native.route import Route, adds_by_panel, route_for
 from moeyard.matmul.scale_range import ScaleRange
 from moeyard.matmul.space import Problem
 from moeyard.runtime.arithmetic import ceil_div
@@ -29,11 +29,6 @@ _TOKEN_MAJOR_TILES = (
     *((256, 2, columns) for columns in (96, 128)),
     (192, 3, 96),
 )
-# Tokens and span. A dense tile cannot narrow, so it has every height whose partial sums fit in registers.
-# A span of four would exceed the limit of accuracy on operands of one sign with outliers.
-_DENSE_SPANS = (*((tokens, 3) for tokens in range(96, 201, 8)), (224, 2))
-_GROUPED_SPANS = ((128, 3), (192, 3), (224, 2))
-_LEAST_SPAN_ROWS = 80  # memory bounds a product with fewer
 _CLUSTERS = ((1, 1), (1, 2), (2, 1), (4, 1), (8, 1))
 _LEAST_STAGES, _MOST_STAGES = 3, 16
 _WEIGHT_BYTES_IN_FLIGHT = 68 << 10  # for each SM
@@ -101,7 +96,7 @@ def fitting(problem: Problem, info: DeviceInfo) -> list[NativeConfig]:
                 _useful_stages(problem, config),
                 room // (config.k_groups * shape.stage_bytes(problem, config)),
             )
-            if stages >= _LEAST_STAGES + (config.span == 2):  # which holds two at once
+            if stages >= _LEAST_STAGES:
                 found.append(dataclasses.replace(config, stages=stages))
     return found
 
@@ -120,19 +115,6 @@ def _all_configs(problem: Problem) -> Iterator[NativeConfig]:
             yield NativeConfig(
                 tokens, groups, multicast=multicast, stages=0, epilogue=epilogue, columns=columns
             )
-    if _allows_spans(problem):
-        is_dense = problem.grouping == "dense"
-        for (tokens, span), groups, (split, multicast), epilogue in itertools.product(
-            _DENSE_SPANS if is_dense else _GROUPED_SPANS, (2, 3), _CLUSTERS[: 2 + is_dense], epilogues
-        ):
-            yield NativeConfig(tokens, groups, 1, 1, split, multicast, 0, 1, epilogue, span=span)
-
-
-def _allows_spans(problem: Problem) -> bool:
-    """Only products of few significant bits, and results of few, stay within the limits of accuracy."""
-    is_fp8 = route_for(problem).operand.bits == 8 and not scales_each_panel(problem)
-    is_coarse = problem.weights.element.bits == 4 and problem.out_dtype.itemsize == 2
-    return is_fp8 and is_coarse and not problem.gathered
 
 
 def _useful_stages(problem: Problem, config: NativeConfig) -> int:
@@ -148,9 +130,7 @@ def _useful_stages(problem: Problem, config: NativeConfig) -> int:
 
 def _is_sensible(problem: Problem, config: NativeConfig) -> bool:
     is_fp8 = route_for(problem).operand.bits == 8
-    if config.tokens in _TOKENS_BETWEEN and config.span == 1 and not (is_fp8 and problem.grouping == "dense"):
-        return False
-    if config.tokens % (8 * config.multicast):  # each block fetches whole swizzles
+    if config.tokens in _TOKENS_BETWEEN and not (is_fp8 and problem.grouping == "dense"):
         return False
     if config.consumers == 1 and not _suits_one_warpgroup(problem, config):
         return False
@@ -190,16 +170,4 @@ def _suit_sizes(problem: Problem, configs: Any, info: DeviceInfo) -> np.ndarray:
     fills_pairs = (configs.blocks == 1) | (blocks > info.sm_count)
     # Cutting K changes the order of a row's sum. It pays only while the tiles do not fill the GPU.
     most_slices = 1 if problem.batch_invariant else min(16, ceil_div(shape.token_panels(problem), 2))
-    suits = fills_pairs & (configs.slices <= np.where(blocks <= 2 * info.sm_count, most_slices, 1))
-    return suits & ((configs.span == 1) | _suits_spans(problem, configs))
-
-
-def _suits_spans(problem: Problem, configs: Any) -> Any:
-    rows, tokens = problem.expected_rows, configs.tokens
-    if problem.batch_invariant or rows < _LEAST_SPAN_ROWS:  # a span changes the order of a row's sum
-        return False
-    if problem.grouping != "dense":
-        return True
-    # Of the tiles that cut the rows into as many, the shortest is the fastest.
-    is_shortest = ceil_div(rows, tokens) < ceil_div(rows, max(tokens - 8, 1))
-    return (configs.span == 2) | (is_shortest and tokens > min(rows // 4, 136))
+    return fills_pairs & (configs.slices <= np.where(blocks <= 2 * info.sm_count, most_slices, 1))
