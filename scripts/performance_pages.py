@@ -7,7 +7,6 @@ Report = dict[str, Any]
 Reports = dict[str, Report]  # by name
 
 NOTICE = "<!-- scripts/write_performance.py writes this page. -->"
-_HOW_TO_READ = "Times are in microseconds; see [the method](../performance.md)."
 _RATIOS = "A ratio beside another time is our speedup over it, so one under 1x is a loss."
 
 
@@ -16,13 +15,15 @@ class Page(NamedTuple):
     title: str
     conditions: str  # one line, which the summary repeats
     sections: list[str]
+    unit: str = "microseconds"
 
     def text(self, command: str) -> str:
         parts = (
             f"# {self.title}",
             NOTICE,
             self.conditions,
-            f"`moeyard {command}` measures these. {_HOW_TO_READ}",
+            f"`moeyard {command}` measures these. "
+            f"Times are in {self.unit}; see [the method](../performance.md).",
         )
         return "\n\n".join([*parts, *self.sections]) + "\n"
 
@@ -38,18 +39,16 @@ def table(headers: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
 
 
 def conditions(report: Report) -> str:
-    order = "The sides were timed in turns, and every output was checked."
-    if not report.get("in_turns"):
-        order = (
-            "The sides were timed one after the other, ours first, and not in turns. "
-            "Of the peers' outputs, only those of `bench gemm` were checked."
-        )
-    return f"On one {report['device']}, with torch {report['torch']}. {order}"
+    return (
+        f"On one {report['device']}, with torch {report['torch']}. "
+        "The sides were timed in turns, and every output was checked."
+    )
 
 
-def _page_of_groups(name: str, title: str, report: Report, groups: Iterable[Report]) -> Iterator[Page]:
+def _page_of_groups(name: str, title: str, report: Report, groups: list[Report]) -> Iterator[Page]:
     if sections := [f"## {group['name']}\n\n{_group_table(group)}" for group in groups]:
-        yield Page(name, title, conditions(report), [_RATIOS, *sections])
+        has_peers = any(group["speedups"] for group in groups)
+        yield Page(name, title, conditions(report), [_RATIOS] * has_peers + sections)
 
 
 def _one_page(name: str, title: str) -> Benchmark:
@@ -79,6 +78,53 @@ def _ep_pages(reports: Reports) -> Iterator[Page]:
     headers = "leg", "size", "floor", "native (over the floor)", "triton", "hybrid"
     note = "The 8 ranks share that card. Each backend has a run of its own, with `--backend`."
     yield Page("ep", "Dispatch and combine", conditions(reports["ep"]), [note, table(headers, rows)])
+
+
+def _vllm_page(name: str, title: str, options: str) -> Benchmark:
+    def pages(reports: Reports) -> Iterator[Page]:
+        report = reports[name]
+        *steps, prefill = report["timings"]
+        rows = [
+            [
+                f"{each['batch']}, {each['context']}",
+                f"{each['ours_ms']:.2f}",
+                f"{each['floor_ms']:.2f}",
+                f"{each['stock_ms']:.2f} ({each['stock_ms'] / each['ours_ms']:.2f}x)",
+            ]
+            for each in steps
+        ]
+        rows.append(["geometric mean", "", "", f"{report['decode_speedup']:.2f}x"])
+        ours, stock = prefill["ours_ms"], prefill["stock_ms"]
+        sections = [
+            _RATIOS,
+            f"## {title}",
+            table(("batch, context", "ours", "floor", "stock vLLM"), rows),
+            f"A prefill of {prefill['batch']} prompts of {prefill['context']} tokens takes {ours:.0f}, "
+            f"and in stock vLLM {stock:.0f}: a speedup of {stock / ours:.2f}.",
+        ]
+        yield Page(name, "A decode step in vLLM", conditions(report), sections, "milliseconds")
+
+    return Benchmark({name: f"bench vllm {options}".strip()}, pages)
+
+
+def _generate_pages(reports: Reports) -> Iterator[Page]:
+    report = reports["generate"]
+    rows = [
+        (
+            f"{each['batch']}, {each['context']}",
+            *(f"{each[name]:.2f}" for name in ("eager_ms", "graph_ms", "floor_ms")),
+            f"{each['graph_ms'] / each['floor_ms']:.2f}",
+        )
+        for each in report["timings"]
+    ]
+    where = f"On one {report['device']}, for {report['model']} with {report['experts']} experts."
+    headers = "batch, context", "eager", "one graph a token", "floor", "over the floor"
+    yield Page("generate", "A step of moeyard generate", where, [table(headers, rows)], "milliseconds")
+
+
+def _layer_pages(reports: Reports) -> Iterator[Page]:
+    groups = [group for report in reports.values() for group in report["groups"]]
+    yield from _page_of_groups("layer", "One decoder layer", reports["layer"], groups)
 
 
 def _demo_pages(reports: Reports) -> Iterator[Page]:
@@ -145,9 +191,19 @@ def _group_table(group: Report) -> str:
     return caption + table((*headers, "ours", "floor", *peers), rows)
 
 
+_BLOCK_FP8 = "--weight-format fp8_block --dense-format fp8_block"
 BENCHMARKS = {
+    "vllm": _vllm_page("vllm", "Moonlight's sizes, MXFP4 experts", ""),
+    "vllm-fp8": _vllm_page("vllm-fp8", "Moonlight's sizes, block fp8", "--weights fp8_block"),
+    "vllm-v3": _vllm_page(
+        "vllm-v3", "DeepSeek-V3's first four layers, block fp8", "deepseek-v3-4-layers --weights fp8_block"
+    ),
+    "generate": Benchmark({"generate": "bench generate"}, _generate_pages),
+    "layer": Benchmark({"layer": "bench layer", "layer-fp8": f"bench layer {_BLOCK_FP8}"}, _layer_pages),
     "gemm": _one_page("gemm", "GEMM"),
     "mla": Benchmark({"mla": "bench mla"}, _mla_pages),
+    "sparse": _one_page("sparse", "Sparse MLA"),
+    "indexer": _one_page("indexer", "The indexer"),
     "moe": _one_page("moe", "The MoE layer"),
     "ep": Benchmark(
         {

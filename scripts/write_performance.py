@@ -11,19 +11,32 @@ summary and the chart are read from the pages, so other benchmarks keep their fi
 import argparse
 import json
 import re
+import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from performance_pages import BENCHMARKS, NOTICE, Report, table
+import torch
+from performance_pages import BENCHMARKS, Report, table
 
 ROOT = Path(__file__).parents[1]
 SUMMARY_START = "<!-- scripts/write_performance.py writes from here... -->"
 SUMMARY_END = "<!-- ...to here. -->"
-SUMMARIZED_PAGES = {"gemm": "GEMM, ", "mla": "", "moe": "MoE layer, "}  # with what goes before a table's name
+# In the summary's order, with what goes before a table's name.
+SUMMARIZED_PAGES = {
+    **dict.fromkeys(("vllm", "vllm-fp8", "vllm-v3"), "A decode step, "),
+    "gemm": "GEMM, ",
+    "mla": "",
+    "sparse": "",
+    "indexer": "",
+    "moe": "MoE layer, ",
+}
 OTHER_LIBRARIES = (
+    "stock vLLM",
+    "vLLM",
+    "torch.topk",
     "Humming",
     "DeepGEMM",
     "cuBLAS bf16",
@@ -45,9 +58,9 @@ class Comparison(NamedTuple):
 
 def load_report(path: Path, command: str) -> Report:
     if not path.exists():
-        measured = subprocess.check_output(
-            [sys.executable, "-m", "moeyard", *command.split(), "--device", "cuda", "--json"]
-        )
+        if not torch.cuda.is_available():
+            sys.exit(f"{path} is missing, and measuring it needs a GPU")
+        measured = subprocess.check_output([sys.executable, "-m", "moeyard", *command.split(), "--json"])
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(measured)
     report = json.loads(path.read_bytes())
@@ -62,10 +75,14 @@ def load_report(path: Path, command: str) -> Report:
 
 def comparisons(docs: Path) -> Iterator[Comparison]:
     for name, prefix in SUMMARIZED_PAGES.items():
-        head, *sections = (docs / "performance" / f"{name}.md").read_text(encoding="utf-8").split("\n## ")
-        conditions = head.partition(NOTICE)[2].strip().splitlines()[0]
+        if not (page := docs / "performance" / f"{name}.md").exists():
+            continue
+        head, *sections = page.read_text(encoding="utf-8").split("\n## ")
+        conditions = next(line for line in head.splitlines() if line.startswith("On one "))
         for section in sections:
             title, *lines = section.splitlines()
+            if "Triton against" in title:  # its other peers were timed beside the slower backend
+                continue
             rows = [[cell.strip() for cell in line.split("|")] for line in lines if line.startswith("| ")]
             for peer, *cells in zip(*rows, strict=True):
                 if peer in OTHER_LIBRARIES:
@@ -90,14 +107,20 @@ def draw_chart(listed: list[Comparison], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8.5, 0.3 * len(listed) + 1), layout="constrained")
+    figure = Figure(figsize=(10, 0.27 * len(listed) + 1), layout="constrained")
     axes = figure.subplots()
     for row, each in enumerate(listed):
         colors = ["tab:blue" if speedup >= 1 else "tab:red" for speedup in each.speedups]
         axes.scatter(each.speedups, [row] * len(each.speedups), 16, colors, alpha=0.6, linewidths=0)
         axes.scatter(each.geometric_mean, row, 160, "black", marker="|")
     axes.axvline(1, color="gray", linewidth=0.8, zorder=0)
-    axes.set_yticks(range(len(listed)), [f"{each.label} / {each.peer}" for each in listed], fontsize=9)
+    devices = [each.conditions.removeprefix("On one ").partition(",")[0] for each in listed]
+    usual = statistics.mode(devices)
+    labels = [
+        f"{each.label} / {each.peer}" + f" ({device})" * (device != usual)
+        for each, device in zip(listed, devices, strict=True)
+    ]
+    axes.set_yticks(range(len(listed)), labels, fontsize=9)
     axes.invert_yaxis()
     axes.set_xscale("log")
     axes.minorticks_off()
@@ -105,8 +128,7 @@ def draw_chart(listed: list[Comparison], path: Path) -> None:
     ticks = [tick for tick in (0.25, 0.5, 0.7, 1, 1.5, 2, 3, 5, 10) if least <= tick <= most]
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     axes.set_xlabel("speedup: a dot for each shape, a bar for the geometric mean", fontsize=9)
-    devices = {each.conditions.removeprefix("On one ").partition(",")[0] for each in listed}
-    axes.set_title(", ".join(sorted(devices)), fontsize=10)
+    axes.set_title(usual + ", unless a row names another card" * (len(set(devices)) > 1), fontsize=10)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "moeyard"}):
         figure.savefig(path, metadata={"Date": None})
 

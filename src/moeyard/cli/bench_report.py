@@ -21,7 +21,7 @@ def report(results: list[Measurement], device: torch.device, as_json: bool) -> N
             {"name": title, "speedups": _summary(group), "shapes": [_as_json(result) for result in group]}
             for title, group in groups.items()
         ]
-        print_json({"device": name, "torch": torch.__version__, "in_turns": True, "groups": listed})
+        print_json({"device": name, "torch": torch.__version__, "groups": listed})
         return
     for title, group in groups.items():
         _print_group(f"{title}, on {name}, in microseconds", group)
