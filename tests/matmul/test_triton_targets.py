@@ -41,7 +41,7 @@ WANTED = {
         "fp4": ("v_wmma_scale", "tensor_load_to_lds"),
     },
 }
-# One for each way of decoding, at its most demanding tile. Each is built for two architectures, to save time.
+# One for each way of decoding, at its most demanding tile. Each is built for few architectures, to save time.
 DECODES = {
     "block": (
         ("fp8_group", "fp8_block", 512),
@@ -51,7 +51,8 @@ DECODES = {
     "nvfp4": (("bf16", "nvfp4", 512), {"sm_100": ("UTCHMMA",), "gfx1250": ("tensor_load_to_lds",)}),
     "int4": (("bf16", "int4_bf16_128", 512), {"sm_90": (r"LDSM\.16\.MT88\.4",), "sm_120": ("HMMA",)}),
     "mixed": (("fp16", "int4", 512), {"sm_80": ("HMMA",), "gfx950": (r"v_mfma_f32_\w+_bf16",)}),
-    "two terms": (("bf16", "fp16", 4), {"sm_100": ("UTCHMMA",), "sm_80": ("HMMA",)}),
+    "row scales": (("bf16", "fp8_row", 4), {"sm_120": ("HMMA",)}),
+    "two terms": (("bf16", "fp16", 4), {"sm_100": ("UTCHMMA",), "sm_80": ("HMMA",), "sm_120": ("HMMA",)}),
 }
 for name, (case, patterns_by_arch) in DECODES.items():
     CASES[name] = case

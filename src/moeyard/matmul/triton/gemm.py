@@ -47,8 +47,10 @@ def launch(plan: Plan, problem: Problem, operands: Operands, config: TritonConfi
         out_descriptor = _descriptor(operands.out, [1, config.block_m, config.block_n])
     rows = (operands.row_index, problem.experts, problem.m)
     options = {"enable_fp_fusion": False} | ({"launch_pdl": True} if tiling.overlap else {})
-    # Left to itself, sm_100's assembler spills to stop at 128 registers.
-    registers = {"maxnreg": 255} if info.arch == "sm_100" else {}
+    # Left to itself, the assembler spills to make room for more programs than shared memory holds.
+    # With 4-bit weights, those of sm_120 do fit.
+    would_spill = info.arch == "sm_100" or (info.arch == "sm_120" and problem.weights.element.bits > 4)
+    registers = {"maxnreg": 255} if would_spill else {}
 
     plan.launch_triton(
         gemm_kernel, (_programs(problem, config.block_m, config.block_n, info), config.split_k),
