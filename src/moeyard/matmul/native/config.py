@@ -111,8 +111,7 @@ def _divided(problem: Problem, config: NativeConfig, needed: int) -> Registers |
     # Registers move between whole warpgroups, within what the block was launched with.
     groups = config.consumers + 1
     pool = _REGISTERS_PER_LANE // (groups * config.blocks) // 8 * 8 * groups
-    strips = config.tile_strips + has_half_pair(problem, config)
-    is_busy = strips >= 4 or problem.gathered or scales_each_panel(problem)
+    is_busy = _stage_strips(problem, config) >= 4 or problem.gathered or scales_each_panel(problem)
     for producer in (40,) if is_busy else (40, 32, 24):
         consumer = min(240, (pool - producer) // config.consumers // 8 * 8)
         if needed <= consumer:
@@ -132,6 +131,11 @@ def has_half_pair(problem: Problem, config: NativeConfig) -> bool:
     return problem.output == "gated" and config.tile_columns == 3 * STRIP_ROWS
 
 
+def _stage_strips(problem: Problem, config: NativeConfig) -> int:
+    """Each half of a shared pair has a strip's room."""
+    return config.tile_strips + has_half_pair(problem, config)
+
+
 def table_experts(problem: Problem) -> int:
     return 0 if problem.grouping == "dense" else max(32, next_power_of_two(problem.experts))
 
@@ -142,7 +146,7 @@ def token_panels(problem: Problem) -> int:
 
 def stage_bytes(problem: Problem, config: NativeConfig) -> int:
     """One stage of one ring, with its two barriers."""
-    strips = config.tile_strips + has_half_pair(problem, config)
+    strips = _stage_strips(problem, config)
     tokens = config.tokens * PANEL_K * route_for(problem).operand.bits // 8
     beside = strips * (STRIP_ROWS + 4 * scales_beside_panel(problem.weights))
     if problem.weights.has_fp32_block_scales:

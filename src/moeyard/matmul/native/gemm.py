@@ -152,11 +152,12 @@ def _prefetch(
         room = _GROUPED_PREFETCH_BYTES if config.is_short else room
         if _comes_from_last_launch(plan, row_index):
             guessed_rows = problem.expected_rows
-            room *= min(guessed_rows, problem.m // problem.experts) >= _LEAST_GUESSED_ROWS
+            if min(guessed_rows, problem.m // problem.experts) < _LEAST_GUESSED_ROWS:
+                room = 0
         # Offsets that are not yet written may give every expert all the rows.
-        room *= (
-            problem.experts * ceil_div(problem.m, config.tokens) * shape.row_tiles(problem, config) < 2**31
-        )
+        most_tiles = problem.experts * ceil_div(problem.m, config.tokens) * shape.row_tiles(problem, config)
+        if most_tiles >= 2**31:
+            room = 0
     panels = room // (running_strips * config.slices * panel_bytes(problem.weights))
     return {"prefetch_panels": panels, "guessed_rows": guessed_rows}
 
