@@ -230,6 +230,7 @@ inline bool elect_one() { return __syncwarp(), threadIdx.x % 32 == 0; }
 inline int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }  // which needs the whole warp
 inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_start() {}
+inline void prefetch_line(const void*) {}
 inline void fence_barrier_init() {}
 inline void fence_async_proxy() {}
 inline void prefetch_tensor_map(const TensorMap&) {}
@@ -292,7 +293,6 @@ inline u32 canonical_bits(float value) {
   return value != value ? 0x7fffffff : elements::bits_of(value + 0.f);
 }
 inline void copy_word(u32 to, const void* source, bool present) { copy_later<4>(to, source, present); }
-inline void prefetch_line(const void*) {}
 inline void wait_for_copies() {}
 inline void release_shared_to_cluster() {}
 

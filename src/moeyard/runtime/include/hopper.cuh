@@ -130,6 +130,8 @@ DEVICE void bulk_load(u32 destination, const void* source, u32 bytes, u32 barrie
       : "memory");
 }
 
+DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 DEVICE void bulk_prefetch_l2(const void* source, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
 }

@@ -25,8 +25,6 @@ DEVICE u32 widen_key_pair(u16 pair) {
   return halves;
 }
 
-DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
 // Without `present` it writes zeros and reads nothing.
 DEVICE void copy_word(u32 destination, const void* source, bool present) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(destination), "l"(source),

@@ -157,8 +157,6 @@ DEVICE void fill(const SparseParams& s, RowStart own, const Stage& stage) {
 
 // ---- Prefetches
 
-DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
 // A list is short, so the scorer would lose much of its time if it waited for memory at each new token.
 DEVICE void prefetch_queries(const SparseParams& s, int token) {
   constexpr int kLines = kLatent * 2 / 128;
