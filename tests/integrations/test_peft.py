@@ -46,6 +46,18 @@ def test_an_adapter_for_packed_experts_is_refused(tiny_model, tmp_path, peft, ta
             attach(patch(copy.deepcopy(model)))
 
 
+def test_a_further_adapter_for_packed_experts_is_refused_until_it_is_deleted(tiny_model, peft):
+    model = peft.get_peft_model(patch(tiny_model("deepseek_v3")), peft.LoraConfig(target_modules=["o_proj"]))
+    tokens = torch.arange(5)[None]
+    expected = model(tokens).logits
+    model.add_adapter("further", peft.LoraConfig(target_modules=["down_proj"]))
+    for each in (model, copy.deepcopy(model)):
+        with pytest.raises(ValueError, match=f"'further' {REFUSAL}"):
+            each(tokens)
+    model.delete_adapter("further")
+    assert torch.equal(model(tokens).logits, expected)
+
+
 @pytest.mark.parametrize(
     "targets",
     [
