@@ -1,6 +1,5 @@
 """The plugin in the real engine, against transformers. They run on a CPU, and on a GPU if there is one."""
 
-import functools
 import json
 
 import pytest
@@ -13,6 +12,7 @@ from small_checkpoints import (
     generating,
     random_model,
     replayed,
+    round_index_products,
     save,
 )
 
@@ -253,25 +253,9 @@ def test_without_the_switch_nothing_is_imported(launch, deepseek, tmp_path):
     assert result["line"] is None
 
 
-class RoundedIndexProducts(torch.overrides.TorchFunctionMode):
-    """vLLM rounds the indexer's queries and keys to E4M3, under powers of two, and transformers does not."""
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func is torch.matmul and args[0].shape[-1] == 128:
-            args = [(16 * each).to(torch.float8_e4m3fn).float() / 16 for each in args]
-        return func(*args, **kwargs or {})
-
-
 def test_sparse_attention_in_chunks_and_steps(launch, tmp_path, monkeypatch):
     model = random_model("glm_moe_dsa")
     result = launch(save(model, tmp_path / "model"), [generating(5, 70)], max_num_batched_tokens=64)()
     assert "attention in 2 layers (sparse MLA, 16-bit cache)" in result["line"]
-    indexer = type(model.model.layers[0].self_attn.indexer)
-
-    @functools.wraps(indexer.forward)
-    def rounded(*args, forward=indexer.forward, **kwargs):
-        with RoundedIndexProducts():
-            return forward(*args, **kwargs)
-
-    monkeypatch.setattr(indexer, "forward", rounded)
+    round_index_products(model, monkeypatch)
     assert_matches(model, *result["outputs"])

@@ -8,6 +8,7 @@ from small_checkpoints import (
     generating,
     random_model,
     replayed,
+    round_index_products,
     save,
 )
 
@@ -89,6 +90,21 @@ def test_vllm_sizes_the_cache_and_no_kernel_loads_late(launch, tmp_path):
     result = launch(folder, [generating(*LENGTHS)], count_kernels=True, **options)()
     assert result["kernels"]["after"] == result["kernels"]["ready"]
     assert_matches(model, *result["outputs"])
+
+
+@pytest.mark.parametrize(("cache", "coarser"), [("auto", 1), ("fp8_ds_mla", 16)])  # E4M3 beside bf16
+def test_sparse_attention_in_graphs(launch, tmp_path, monkeypatch, cache, coarser):
+    from vllm.utils.import_utils import has_deep_gemm
+
+    if not has_deep_gemm():
+        pytest.skip("vLLM builds no sparse model without DeepGEMM")
+    model = random_model("glm_moe_dsa")
+    options = {"kv_cache_dtype": cache, "max_num_batched_tokens": 256}
+    result = launch(save(model, tmp_path / "model"), [generating(*LENGTHS)], count_kernels=True, **options)()
+    assert "attention in 2 layers (sparse MLA" in result["line"]
+    assert result["kernels"]["after"] == result["kernels"]["ready"]
+    round_index_products(model, monkeypatch)
+    assert_matches(model, *result["outputs"], coarser=coarser)
 
 
 def test_a_request_has_the_same_bits_in_any_batch(launch, tmp_path):

@@ -4,6 +4,7 @@ Their matrices hold only values that the format has, so the unquantized model is
 """
 
 import copy
+import functools
 import json
 import random
 import statistics
@@ -231,6 +232,26 @@ def replayed(model, outputs, dtype=torch.float32):
         logprobs = [[(token, row[token]) for token, _ in entries if clear] for entries, row, clear in steps]
         results.append(output | {"logprobs": logprobs})
     return results
+
+
+class _RoundedIndexProducts(torch.overrides.TorchFunctionMode):
+    """vLLM rounds the indexer's queries and keys to E4M3, under powers of two, and transformers does not."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.matmul and args[0].shape[-1] == 128:
+            args = [(16 * each).to(torch.float8_e4m3fn).float() / 16 for each in args]
+        return func(*args, **kwargs or {})
+
+
+def round_index_products(model, monkeypatch):
+    indexer = type(model.model.layers[0].self_attn.indexer)
+
+    @functools.wraps(indexer.forward)
+    def rounded(*args, forward=indexer.forward, **kwargs):
+        with _RoundedIndexProducts():
+            return forward(*args, **kwargs)
+
+    monkeypatch.setattr(indexer, "forward", rounded)
 
 
 def distance(*runs):
