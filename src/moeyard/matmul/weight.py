@@ -73,6 +73,7 @@ class PackedWeight:
             for experts, parts, _ in _packed_pieces(q, self.layout, self.device):
                 for whole, part in zip(self.tensors, parts, strict=True):
                     whole[expert or 0 :][experts] = part
+        _finish_writes(self.device)
         self.assume_range(scale_range)
 
     def check_update(self, q: Weight, *, expert: int | None = None) -> ScaleRange:
@@ -178,8 +179,15 @@ def pack_as(q: Weight, layout: Layout) -> PackedWeight:
         whole = whole or [part.new_empty((experts, *part.shape[1:])) for part in parts]
         for destination, part in zip(whole, parts, strict=True):
             destination[some] = part
+    _finish_writes(q.device)
     data, scales, row_tops, *factors = whole
     return PackedWeight(format, q.shape, layout, Storage(data, scales), row_tops, scale_range, *factors)
+
+
+def _finish_writes(device: torch.device) -> None:
+    """A GEMM reads its weights without waiting for the kernel ahead of it."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
 
 
 def _checked_record(q: object) -> Format:

@@ -18,16 +18,15 @@ struct ByHeadParams {
   int tokens;
   int heads;
   int token_step;
+  bool has_final_weights;
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     gemm_by_head(const __grid_constant__ ByHeadParams p) {
-  const HeadOperands in = {p.a, p.weights, p.token_stride, p.head_stride, p.tokens, p.heads, p.token_step};
+  const HeadOperands in = {p.a,      p.weights, p.token_stride, p.head_stride,
+                           p.tokens, p.heads,   p.token_step,   p.has_final_weights};
   const HeadBlock block(blockIdx.x, p.heads);
   let_next_kernel_start();  // so that it fetches its weights meanwhile
-  prefetch_head(in, block);
-  wait_for_previous_kernel();
-
   multiply_head</*kScarceRegisters=*/QUANTIZE != kNotAtAll>(
       in, block, [&](i64 token, int column, const Vector& result) {
         const int row_vectors = p.heads * (COLUMNS / 8), place = block.head * (COLUMNS / 8) + column / 8;

@@ -24,7 +24,8 @@ struct HeadOperands {
   i64 head_stride;
   int tokens;
   int heads;
-  int token_step;  // from one of a block's tiles to its next
+  int token_step;          // from one of a block's tiles to its next
+  bool has_final_weights;  // whether they may be read before the kernel ahead has ended
 };
 
 // Blocks are numbered by columns first, then by head, and then by the tile that they start at.
@@ -83,8 +84,9 @@ struct alignas(16) PartialSums {
   }
 };
 
-// Whole warps call `store(token, column, vector)`, with a token's columns in neighbouring lanes. The token
-// may lie past the last. With scarce registers, half of the next tile is loaded only after the stores.
+// It waits for the kernel ahead. Whole warps call `store(token, column, vector)`, with a token's columns in
+// neighbouring lanes. The token may lie past the last. With scarce registers, half of the next tile is loaded
+// only after the stores.
 template <bool kScarceRegisters, class Store>
 DEVICE void multiply_head(const HeadOperands& in, const HeadBlock& block, Store store) {
   __shared__ PartialSums partial;
@@ -99,11 +101,16 @@ DEVICE void multiply_head(const HeadOperands& in, const HeadBlock& block, Store 
     const int token = first + 8 * half + group;
     load_fragment(tokens[half], own_tokens + token * in.token_stride, token < in.tokens);
   };
-  load_tokens(block.first_token, 0);
-  load_tokens(block.first_token, 1);
+  if (!in.has_final_weights) {
+    prefetch_head(in, block);
+    wait_for_previous_kernel();
+  }
 #pragma unroll
   for (int part = 0; part < 4; ++part)
     load_fragment(weights[part / 2][part % 2], own_weights + 8 * part * kRowVectors);
+  wait_for_previous_kernel();
+  load_tokens(block.first_token, 0);
+  load_tokens(block.first_token, 1);
 
   for (int first = block.first_token; first < in.tokens; first += in.token_step) {
     // Multiply, and send for the next tile

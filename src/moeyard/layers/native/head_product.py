@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from moeyard.matmul.native.gemm import are_final
 from moeyard.moe.native.rows import VECTOR_ELEMENTS, float_type
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.plan import Plan
@@ -49,6 +50,7 @@ def head_product(plan: Plan, a: torch.Tensor, w: torch.Tensor, *, wide: bool = F
         "tokens": tokens,
         "heads": heads,
         "token_step": token_blocks * _TILE_TOKENS,
+        "has_final_weights": are_final(plan, [w]),
     }
     constants = {
         "TYPE": float_type(w),

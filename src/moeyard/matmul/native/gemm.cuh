@@ -17,7 +17,11 @@ DEVICE void consume(const Params& p, Place at) {
   const Slice slice(p, at.k_group);
   const Reader reader(at);
   Ring ring(at.k_group);
-  for_each_tile(p, [&](const Tile& tile) { consume_tile(p, tile, slice, at, reader, ring); });
+  for_each_tile(p, [&](const Tile& tile) {
+    follow_previous_kernel();
+    consume_tile(p, tile, slice, at, reader, ring);
+  });
+  wait_for_previous_kernel();                       // even a block without tiles must not end first
   if constexpr (STAGED_STORE) bulk_wait_read<0>();  // shared memory must outlive the stores that read it
 }
 
@@ -36,6 +40,18 @@ DEVICE void init_barriers(int lane) {
   fence_barrier_init();
 }
 
+// Builds the table of experts. If the previous kernel may yet write their rows, a guess comes first.
+DEVICE void find_experts(const Params& p, bool leads_ring, int k_group) {
+#pragma unroll 1
+  for (bool is_guess = !p.has_final_rows && p.prefetch_panels > 0;; is_guess = false) {
+    if (!is_guess && !p.has_final_rows) follow_previous_kernel();
+    build_expert_table(p, is_guess ? p.guessed_rows : 0);
+    if (!is_guess) return;
+    if (leads_ring && (GATHERED || elect_one())) prefetch_guessed_tile(p, Slice(p, k_group));
+    __syncthreads();  // the guess has been read
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) gemm(const __grid_constant__ Params p) {
   const int warp = warp_index(), lane = threadIdx.x % 32;
   const int producer = warp - kConsumerWarps;
@@ -46,18 +62,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) gemm(const
   if (!GATHERED && producer == 0 && lane == 0) prefetch_tensor_map(p.tokens_map);
   // No barrier is used, from here or from another block, before it exists. The fence that follows
   // their set-up is all the ordering needed.
-  if constexpr (kClusterSize > 1) cluster_arrive();
-  if (!kGrouped || p.prefetch_panels > 0) {
-    if constexpr (kGrouped) build_expert_table<true>(p);
-    if (is_producer && producer % kRingWarps == 0) prefetch_weights(p, Slice(p, producer / kRingWarps), lane);
-  }
-  if constexpr (kClusterSize > 1) cluster_wait();
+  if constexpr (kClusterSize > 1) cluster_sync();
   __syncthreads();
+  if constexpr (kGrouped) find_experts(p, is_producer && producer % kRingWarps == 0, producer / kRingWarps);
 
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-  if constexpr (kGrouped) build_expert_table(p);
-
+  // Each role finds its first tile before it waits for the previous kernel.
   if (producer >= 0) {
     if constexpr (CONSUMER_REGISTERS > 0) lower_registers<PRODUCER_REGISTERS>();
     if (is_producer && (GATHERED || elect_one()))

@@ -24,7 +24,7 @@ _SOURCE = Path(__file__).with_name("gemm.cuh")
 # Asked of L2 while the previous kernel ends. More than this delays the first panels, which costs most
 # for tiles that are not bound by memory.
 _SHORT_TILE_PREFETCH_BYTES, _TALL_TILE_PREFETCH_BYTES = 10 << 20, 4 << 20
-_GROUPED_PREFETCH_BYTES = 20 << 20  # its blocks start later, since they must first find their tiles
+_GUESSED_PREFETCH_BYTES = 20 << 20  # its blocks start later, since they must first find their tiles
 _LEAST_GUESSED_ROWS = 2  # expected of an expert. With fewer, too many have none
 _WARP_TOKENS = 16  # of a token-major product
 
@@ -75,7 +75,7 @@ def launch(plan: Plan, problem: Problem, operands: Operands, config: NativeConfi
         "bias_type": 0 if bias is None else DTYPE_CODES[bias.dtype],
         "index_is_int64": row_index is not None and row_index.dtype == torch.int64,
     }
-    prefetch = _prefetch(plan, problem, config, row_index, geometry.grid[0] // config.cluster)
+    prefetch = _prefetch(plan, problem, config, operands, geometry.grid[0] // config.cluster)
     plan.launch(source, params | _sizes(problem, config) | prefetch, geometry)
 
 
@@ -141,15 +141,17 @@ def _geometry(plan: Plan, source: KernelSource, problem: Problem, config: Native
 
 
 def _prefetch(
-    plan: Plan, problem: Problem, config: NativeConfig, row_index: torch.Tensor | None, clusters: int
+    plan: Plan, problem: Problem, config: NativeConfig, operands: Operands, clusters: int
 ) -> dict[str, int]:
-    """How much of its first tile a block asks of L2, and how it guesses which tile that is."""
+    """How much of its first tile a block asks for early, and whether it must guess which tile that is."""
+    row_index = operands.row_index
+    is_final = row_index is None or are_final(plan, tensors_in((row_index, operands.sources)))
     all_strips = problem.experts * ceil_div(problem.n, STRIP_ROWS)
     running_strips = min(all_strips, clusters * config.tile_strips * config.multicast)
     room = _SHORT_TILE_PREFETCH_BYTES if config.is_short else _TALL_TILE_PREFETCH_BYTES
     guessed_rows = 0
-    if row_index is not None:
-        room = _GROUPED_PREFETCH_BYTES if config.is_short else room
+    if row_index is not None and not is_final:
+        room = _GUESSED_PREFETCH_BYTES if config.is_short else room
         if _comes_from_last_launch(plan, row_index):
             guessed_rows = problem.expected_rows
             if min(guessed_rows, problem.m // problem.experts) < _LEAST_GUESSED_ROWS:
@@ -159,17 +161,31 @@ def _prefetch(
         if most_tiles >= 2**31:
             room = 0
     panels = room // (running_strips * config.slices * panel_bytes(problem.weights))
-    return {"prefetch_panels": panels, "guessed_rows": guessed_rows}
+    return {"prefetch_panels": panels, "guessed_rows": guessed_rows, "has_final_rows": is_final}
+
+
+def are_final(plan: Plan, tensors: list[torch.Tensor]) -> bool:
+    """Whether the next launch may read these before the one ahead has ended. No GEMM may write them.
+
+    It may if no step has had them since the last GEMM, which lets nothing start until all before it is done.
+    """
+    for step in reversed(plan.steps):
+        if not isinstance(step, NativeLaunch):
+            return False
+        if step.source.path == _SOURCE:
+            return True
+        if any(_takes(step, tensor) for tensor in tensors):
+            return False
+    return False
 
 
 def _comes_from_last_launch(plan: Plan, tensor: torch.Tensor) -> bool:
-    users = [
-        step
-        for step in plan.steps
-        if isinstance(step, NativeLaunch)
-        and any(memory_of(each) is memory_of(tensor) for each in tensors_in(dict(step.params)))
-    ]
+    users = [step for step in plan.steps if isinstance(step, NativeLaunch) and _takes(step, tensor)]
     return len(users) == 1 and users[0] is plan.steps[-1]
+
+
+def _takes(step: NativeLaunch, tensor: torch.Tensor) -> bool:
+    return any(memory_of(each) is memory_of(tensor) for each in tensors_in(dict(step.params)))
 
 
 def _sizes(problem: Problem, config: NativeConfig) -> dict[str, Any]:

@@ -3,26 +3,25 @@
 
 #include "scale_producer.cuh"
 
-// Runs before the previous kernel has ended. That kernel may yet write these bytes, so they go to L2 only.
-DEVICE void prefetch_weights(const Params& p, const Slice& slice, int lane) {
+// For a table that is only a guess. Called by one lane, or with GATHERED by a whole warp.
+DEVICE void prefetch_guessed_tile(const Params& p, const Slice& slice) {
   Tile tile;
-  if (!find_tile(p, blockIdx.x / kClusterSize, tile)) return;
-  if (tile.first_token > (kGrouped ? expert_table()[tile.expert].begin : 0)) return;  // another block does it
-  const int panels = min(min(slice.end, p.weight_panels) - slice.begin, p.prefetch_panels);
-  for (int i = lane; i < panels * kTileStrips; i += 32) {
-    const i64 panel =
-        weight_strip(p, tile, i % kTileStrips) * p.weight_panels + slice.begin + i / kTileStrips;
-    bulk_prefetch_l2(p.weights + panel * kPanelBytes, kPanelBytes);
-  }
-  // The first panel waits for these few bytes too.
-  if (lane < kTileStrips) {
-    const i64 strip = weight_strip(p, tile, lane);
-    bulk_prefetch_l2(p.row_tops + strip * kStripRows, kStripRows);
-    if constexpr (kScalesBeside) {
-      const float* scales = p.weight_scales + (strip * p.weight_panels + slice.begin) * SCALES_BESIDE_PANEL;
-      bulk_prefetch_l2(scales, (slice.end - slice.begin) * kBesideBytes);
-    }
-  }
+  if (!find_tile(p, blockIdx.x / kClusterSize, tile) || !starts_expert(tile)) return;
+  const WeightPanels weights(p, tile, slice.begin);
+  weights.prefetch(min(slice.end - slice.begin, p.prefetch_panels), /*with_tops=*/true);
+}
+
+// Runs before the previous kernel has ended. It starts the weights of the ring's first round, asks L2 for
+// some more, and returns the first panel that it has not started.
+DEVICE int load_early(const Params& p, const Tile& tile, const Slice& slice, WeightPanels& weights,
+                      Ring ring) {
+  const int end = min(slice.end, slice.begin + STAGES);
+#pragma unroll 1
+  for (int panel = slice.begin; panel < end; ++panel, ring.advance(), weights.advance())
+    weights.load(ring, panel == slice.begin);
+  if (starts_expert(tile))
+    weights.prefetch(min(slice.end, slice.begin + p.prefetch_panels) - end, /*with_tops=*/false);
+  return end;
 }
 
 DEVICE void load_tokens(const Params& p, const Tile& tile, int panel, const Ring& ring) {
@@ -94,54 +93,30 @@ struct Gather {
   }
 };
 
-// Either half of a panel lands where the first would, so the consumers read every tile alike.
-DEVICE void load_half_panel(const Params& p, u32 destination, const u8* source, bool is_second, u32 barrier) {
-  constexpr int kElements = kElementBytes / 2, kScales = kPanelBytes / 2 - kElements;
-  bulk_load(destination, source + is_second * kElements, kElements, barrier, p.weight_policy);
-  if constexpr (kScales > 0) {
-    bulk_load(destination + kElementBytes, source + kElementBytes + is_second * kScales, kScales, barrier,
-              p.weight_policy);
-  }
-}
-
-DEVICE void load_weights(const Params& p, const Tile& tile, int panel, bool with_tops, const Ring& ring) {
-  const int weight_panel = panel < p.weight_panels ? panel : panel - p.weight_panels;
-  barrier_expect(ring.full(), (GATHERED ? 0 : kBoxes * 128 * tile.width()) +
-                                  kTileColumns * kPanelBytes / kStripRows +
-                                  kTileStrips * !kHasScaleWarp * kBesideBytes +
-                                  with_tops * (kTileStrips - kHasHalfPair) * kStripRows);
-#pragma unroll
-  for (int strip = 0; strip < kTileStrips; ++strip) {
-    const i64 index = weight_strip(p, tile, strip);
-    const u8* source = p.weights + (index * p.weight_panels + weight_panel) * kPanelBytes;
-    const u8* tops = p.row_tops + index * kStripRows;
-    if (kHasHalfPair && strip >= 2) {
-      constexpr int kHalfRows = kStripRows / 2;
-      load_half_panel(p, ring.strip(strip), source, tile.starts_halfway, ring.full());
-      if (with_tops)
-        bulk_load(ring.row_tops(strip), tops + tile.starts_halfway * kHalfRows, kHalfRows, ring.full());
-      continue;
-    }
-    const int skipped = kHasHalfStrip && strip == 0 && tile.starts_halfway ? kPanelBytes / 2 : 0;
-    const bool is_half = kHasHalfStrip && strip == (tile.starts_halfway ? 0 : kTileStrips - 1);
-    bulk_load(ring.strip(strip) + skipped, source + skipped, is_half ? kPanelBytes / 2 : kPanelBytes,
-              ring.full(), p.weight_policy);
-    if (with_tops) bulk_load(ring.row_tops(strip), tops, kStripRows, ring.full());
-  }
-  if constexpr (!kHasScaleWarp) load_weight_scales(p, tile, weight_panel, ring);
-}
-
-// Called by one lane, or with GATHERED by all of the ring's warps.
+// Called by one lane, or with GATHERED by all of the ring's warps. Of those the last has the fewest tokens to
+// copy, so it also takes the weights.
 DEVICE void produce(const Params& p, int k_group, int warp, int lane) {
   const Slice slice(p, k_group);
+  const bool takes_weights = warp == kRingWarps - 1;
   Ring ring(k_group);
+  bool is_early = !kGrouped || p.has_final_rows;
   for_each_tile(p, [&](const Tile& tile) {
     const Gather gather(p, tile, warp, lane);
+    WeightPanels weights(p, tile, slice.begin);
+    int first_unstarted = slice.begin;
+    if (is_early) {
+      if (takes_weights) first_unstarted = load_early(p, tile, slice, weights, ring);
+      follow_previous_kernel();
+      is_early = false;
+    }
+#pragma unroll 1
     for (int panel = slice.begin; panel < slice.end; ++panel, ring.advance()) {
       if (GATHERED && starts_scale_batch(slice, panel)) gather.load_scales(p, tile, slice, panel, ring, lane);
       barrier_wait(ring.empty(), ring.parity ^ 1);  // the stage's last readers, in all blocks, are done
-      if (!GATHERED || (warp == 0 && elect_one()))
-        load_weights(p, tile, panel, panel == slice.begin && !TOKEN_MAJOR_COLUMNS, ring);
+      if (takes_weights && panel >= first_unstarted) {
+        weights.load(ring, panel == slice.begin);
+        weights.advance();
+      }
       if constexpr (GATHERED) {
         gather.load_tokens(p, tile, panel, ring);
       } else {

@@ -4,21 +4,11 @@
 // instructions, so a warp of its own does that. In the ring's producer it would hold back the panels.
 #pragma once
 
-#include "tiles.cuh"
+#include "weight_panels.cuh"
 
 DEVICE void wait_for_own_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }  // a thread must outlive them
-
-// The caller has told the stage's barrier to expect these bytes.
-DEVICE void load_weight_scales(const Params& p, const Tile& tile, int panel, const Ring& ring) {
-#pragma unroll
-  for (int strip = 0; strip < (kScalesBeside ? kTileStrips : 0); ++strip) {
-    const i64 index = weight_strip(p, tile, strip) * p.weight_panels + panel;
-    bulk_load(ring.strip_scales(strip), p.weight_scales + index * SCALES_BESIDE_PANEL, kBesideBytes,
-              ring.full());
-  }
-}
 
 DEVICE bool starts_scale_batch(const Slice& slice, int panel) {
   return TOKEN_GROUP_SCALES && (panel - slice.begin) % kScaleBatch == 0;
@@ -44,7 +34,9 @@ DEVICE void produce_scales(const Params& p, int k_group, int lane) {
   const Slice slice(p, k_group);
   Ring ring(k_group);
   for_each_tile(p, [&](const Tile& tile) {
-    for (int panel = slice.begin; panel < slice.end; ++panel, ring.advance()) {
+    WeightPanels weights(p, tile, slice.begin);
+    follow_previous_kernel();
+    for (int panel = slice.begin; panel < slice.end; ++panel, ring.advance(), weights.advance()) {
       const bool starts_batch = starts_scale_batch(slice, panel);
       if (starts_batch) {
         const TokenScales scales(p, tile, slice, panel, ring, lane, lane / 4);
@@ -60,7 +52,7 @@ DEVICE void produce_scales(const Params& p, int k_group, int lane) {
       __syncwarp();  // the barrier counts every lane's copies before the arrival that could end its phase
       if (elect_one()) {
         barrier_expect(ring.full(), kTileStrips * kBesideBytes);
-        load_weight_scales(p, tile, panel, ring);
+        weights.load_scales(ring);
       }
     }
   });

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "shape.cuh"
+#include "warp_scan.cuh"
 
 struct Tile {
   int expert;
@@ -46,9 +47,9 @@ struct Slice {
 };
 
 // Strips past the end repeat the last one. Their columns are never stored.
-DEVICE i64 weight_strip(const Params& p, const Tile& tile, int strip) {
+DEVICE u32 weight_strip(const Params& p, const Tile& tile, int strip) {
   const int position = min(tile.strip(strip), p.strips - 1);
-  return i64(tile.expert) * p.strips + (GATED ? position / 2 + position % 2 * (p.strips / 2) : position);
+  return tile.expert * p.strips + (GATED ? position / 2 + position % 2 * (p.strips / 2) : position);
 }
 
 // Where a consumer thread stands in its block. It serves two weight rows of each of its strips, which are
@@ -82,43 +83,51 @@ struct ExpertRows {
 
 DEVICE ExpertRows* expert_table() { return reinterpret_cast<ExpertRows*>(shared + kExpertsAt); }
 
-// What an entry of `row_index` is likely to be, while the previous kernel may yet write it. It stays out of
-// L1, where a later read would find it.
-DEVICE i64 guess_row_index(const Params& p, int i) {
-  if (p.guessed_rows) return i64(p.by_counts ? 1 : i) * p.guessed_rows;
-  return p.index_is_int64 ? __ldcg(static_cast<const i64*>(p.row_index) + i)
-                          : __ldcg(static_cast<const int*>(p.row_index) + i);
+// Reads past L1, where a read before the previous kernel has ended would leave stale values.
+template <class Index>
+DEVICE longlong2 load_two(const void* indices, int first, int second) {
+  return {__ldcg(static_cast<const Index*>(indices) + first),
+          __ldcg(static_cast<const Index*>(indices) + second)};
 }
 
-// Called by the whole block. Rows are clamped, so that no index can lead outside the tensors.
-template <bool kIsGuess = false>
-DEVICE void build_expert_table(const Params& p) {
+// Rows are clamped, so that no index can lead outside the tensors.
+DEVICE ExpertRows rows_of(const Params& p, int expert, int guessed_rows) {
+  if (expert >= p.experts) return {};
+  const int next = expert + !p.by_counts;
+  const longlong2 rows =
+      guessed_rows       ? longlong2{i64(expert) * guessed_rows, i64(p.by_counts ? 1 : next) * guessed_rows}
+      : p.index_is_int64 ? load_two<i64>(p.row_index, expert, next)
+                         : load_two<int>(p.row_index, expert, next);
+  const int begin = p.by_counts ? 0 : clamp<i64>(rows.x, 0, p.m);
+  return {begin, int(clamp<i64>(rows.y, begin, p.m))};
+}
+
+// Called by the whole block. Unless `guessed_rows` is 0, each expert is taken to have that many.
+DEVICE void build_expert_table(const Params& p, int guessed_rows) {
+  constexpr int kRuns = MAX_EXPERTS / 32;  // of experts
+  static_assert(kRuns <= 32, "a lane holds the tiles of each");
   ExpertRows* table = expert_table();
-  const auto row_at = [&](int i) {
-    const i64 row = kIsGuess ? guess_row_index(p, i) : load_index(p.row_index, p.index_is_int64, i);
-    return int(clamp<i64>(row, 0, p.m));
-  };
-  for (int expert = threadIdx.x; expert < MAX_EXPERTS; expert += kThreads) {
-    const bool exists = expert < p.experts;
-    const int begin = exists && !p.by_counts ? row_at(expert) : 0;
-    const int end = exists ? row_at(expert + !p.by_counts) : 0;
-    table[expert] = {begin, max(begin, end), 0};
+  const int warp = warp_index(), lane = threadIdx.x % 32;
+#pragma unroll 1
+  for (int run = warp; run < kRuns; run += kThreads / 32) {
+    ExpertRows rows = rows_of(p, 32 * run + lane, guessed_rows);
+    rows.tiles_so_far = running_sum(ceil_div<u32>(rows.end - rows.begin, TOKENS));
+    table[32 * run + lane] = rows;
   }
-  __syncthreads();  // the first warp scans what all have loaded
-  if (threadIdx.x < 32) {
-    int carried = 0;
-    for (int expert = threadIdx.x; expert < MAX_EXPERTS; expert += 32) {
-      int tiles = ceil_div(table[expert].end - table[expert].begin, TOKENS);
-#pragma unroll
-      for (int step = 1; step < 32; step *= 2) {
-        const int before = __shfl_up_sync(~0u, tiles, step);
-        if (threadIdx.x >= step) tiles += before;
-      }
-      table[expert].tiles_so_far = carried + tiles;
-      carried += __shfl_sync(~0u, tiles, 31);
-    }
+  if constexpr (kRuns > 1) {
+    __syncthreads();  // each run has counted its own tiles
+    const int run_tiles = lane < kRuns ? table[32 * lane + 31].tiles_so_far : 0;
+    __syncthreads();  // all have read those counts before any changes
+#pragma unroll 1
+    for (int run = warp; run < kRuns; run += kThreads / 32)
+      table[32 * run + lane].tiles_so_far += __reduce_add_sync(kWholeWarp, lane < run ? run_tiles : 0);
   }
   __syncthreads();  // every role reads the table
+}
+
+// The expert's other tiles have the same weights.
+DEVICE bool starts_expert(const Tile& tile) {
+  return tile.first_token == (kGrouped ? expert_table()[tile.expert].begin : 0);
 }
 
 // Tiles are numbered by expert, then by band of token tiles, then by weight rows. Blocks that run
