@@ -17,7 +17,7 @@ DEVICE void consume(const Params& p, Place at) {
   const Slice slice(p, at.k_group);
   const Reader reader(at);
   Ring ring(at.k_group);
-  for_each_tile(p, [&](const Tile& tile) {
+  for_each_tile</*kByWarp=*/true>(p, [&](const Tile& tile) {
     follow_previous_kernel();
     consume_tile(p, tile, slice, at, reader, ring);
   });

@@ -52,7 +52,7 @@ DEVICE void multiply_full_16bit(Ring& ring, int panels, Place at, const Reader& 
   for (int i = 0; i < panels; ++i, ring.advance()) {
     Panel panel[STRIPS];
     take_stage(ring, reader, panel);
-    const u64 tokens = matrix_descriptor(ring.tokens());
+    const u64 tokens = tokens_of(ring);
 #pragma unroll
     for (int block = 0; block < kPanelBlocks; ++block) {
       wgmma_wait<kDepth - 1>();  // the block that had these registers is done
@@ -76,7 +76,7 @@ DEVICE void multiply_narrow_16bit(Ring& ring, int panels, Place at, const Reader
   take_stage(ring, reader, panel);
   decode_strips(panel, 0, rows, first);
   for (int left = panels - 1; left >= 0; --left) {
-    const u64 tokens = matrix_descriptor(ring.tokens());
+    const u64 tokens = tokens_of(ring);
     const u32 empty = ring.empty();
     start_products<Types, kWidth>(first, tokens, 0, sums);
 #pragma unroll
@@ -100,12 +100,12 @@ DEVICE void multiply_strip_by_strip(Ring& ring, int panels, Place at, const Read
   PanelFragments fragments;
   for (int i = 0; i < panels; ++i, ring.advance()) {
     wait_for_stage(ring);
+    const u64 tokens = tokens_of(ring);
 #pragma unroll
     for (int own = 0; own < STRIPS; ++own) {
       Panel panel;
       panel.load(ring, own, reader);
-      start_panel<Types, false>(panel, rows[own], true, fragments, ring.tokens(),
-                                first_sums<kWidth>(sums[own]));
+      start_panel<Types, false>(panel, rows[own], true, fragments, tokens, first_sums<kWidth>(sums[own]));
       wgmma_wait<0>();
       pin_registers(first_sums<kWidth>(sums[own]));
     }

@@ -42,8 +42,7 @@ struct PanelScales {
 // With `decodes`, each block is decoded while the tensor cores work on those before it.
 template <class Types, bool kFromZero = true, int kCount>
 DEVICE void start_panel(const Panel& panel, const Row (&rows)[2], bool decodes, PanelFragments& fragments,
-                        u32 tokens_at, float (&partial)[kCount]) {
-  const u64 tokens = matrix_descriptor(tokens_at);
+                        u64 tokens, float (&partial)[kCount]) {
   pin_registers(partial);
 #pragma unroll
   for (int block = 0; block < kPanelBlocks; ++block) {
@@ -60,6 +59,7 @@ DEVICE void start_panel(const Panel& panel, const Row (&rows)[2], bool decodes, 
 // There are registers for 128 tokens' partial sums, so a wider tile is multiplied in pieces.
 template <int kWidth>
 constexpr int kPiecesOf = kWidth > 128 ? 2 : 1;
+constexpr int kTokenStep = 128 / 16;  // from a token to the next, as a descriptor counts
 
 // While one warpgroup decodes or adds, another multiplies.
 template <class Types, int kWidth>
@@ -70,6 +70,7 @@ DEVICE void multiply_then_add(Ring& ring, int panels, Place at, const Reader& re
   PanelFragments fragments;
   for (int i = 0; i < panels; ++i, ring.advance()) {
     wait_for_stage(ring);
+    const u64 tokens = tokens_of(ring);
 #pragma unroll
     for (int own = 0; own < STRIPS; ++own) {
       Panel panel;
@@ -77,7 +78,7 @@ DEVICE void multiply_then_add(Ring& ring, int panels, Place at, const Reader& re
       const PanelScales scales(panel, ring, at);
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece) {
-        start_panel<Types>(panel, rows[own], piece == 0, fragments, ring.tokens() + piece * kPiece * 128,
+        start_panel<Types>(panel, rows[own], piece == 0, fragments, tokens + piece * kPiece * kTokenStep,
                            partial);
         wgmma_wait<0>();
         pin_registers(partial);
@@ -117,11 +118,13 @@ DEVICE void multiply_decoding_ahead(Ring& ring, int panels, Place at, const Read
 #pragma unroll
     for (int turn = 0; turn < 2; ++turn) {
       const int own = turn % STRIPS, next = (own + 1) % STRIPS;
-      const u32 tokens = ring.tokens(), empty = ring.empty();
+      const u64 tokens = tokens_of(ring);
+      const u32 empty = ring.empty();
       const PanelScales scales(panel, ring, at);
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece) {
-        start_panel<Types>(panel, rows[own], false, fragments[turn], tokens + piece * kPiece * 128, partial);
+        start_panel<Types>(panel, rows[own], false, fragments[turn], tokens + piece * kPiece * kTokenStep,
+                           partial);
         if (piece == 0) {
           if (next == 0) {
             ring.advance();

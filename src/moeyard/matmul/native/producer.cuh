@@ -6,7 +6,7 @@
 // For a table that is only a guess. Called by one lane, or with GATHERED by a whole warp.
 DEVICE void prefetch_guessed_tile(const Params& p, const Slice& slice) {
   Tile tile;
-  if (!find_tile(p, blockIdx.x / kClusterSize, tile) || !starts_expert(tile)) return;
+  if (!find_tile<GATHERED>(p, blockIdx.x / kClusterSize, tile) || !starts_expert(tile)) return;
   const WeightPanels weights(p, tile, slice.begin);
   weights.prefetch(min(slice.end - slice.begin, p.prefetch_panels), /*with_tops=*/true);
 }
@@ -100,7 +100,7 @@ DEVICE void produce(const Params& p, int k_group, int warp, int lane) {
   const bool takes_weights = warp == kRingWarps - 1;
   Ring ring(k_group);
   bool is_early = !kGrouped || p.has_final_rows;
-  for_each_tile(p, [&](const Tile& tile) {
+  for_each_tile<GATHERED>(p, [&](const Tile& tile) {
     const Gather gather(p, tile, warp, lane);
     WeightPanels weights(p, tile, slice.begin);
     int first_unstarted = slice.begin;

@@ -33,7 +33,7 @@ struct TokenScales {
 DEVICE void produce_scales(const Params& p, int k_group, int lane) {
   const Slice slice(p, k_group);
   Ring ring(k_group);
-  for_each_tile(p, [&](const Tile& tile) {
+  for_each_tile</*kByWarp=*/true>(p, [&](const Tile& tile) {
     WeightPanels weights(p, tile, slice.begin);
     follow_previous_kernel();
     for (int panel = slice.begin; panel < slice.end; ++panel, ring.advance(), weights.advance()) {

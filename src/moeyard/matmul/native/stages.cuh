@@ -2,6 +2,15 @@
 #pragma once
 
 #include "tiles.cuh"
+#include "wgmma.cuh"
+
+// The stage's tokens, as an operand. Were the compiler to see through it, each product would assemble its own
+// with three instructions, in place of one addition.
+DEVICE u64 tokens_of(const Ring& ring) {
+  u64 tokens = matrix_descriptor(shared_at(kTokensAt)) + u32(ring.stage * (kTokenStageBytes / 16));
+  asm volatile("" : "+l"(tokens));
+  return tokens;
+}
 
 DEVICE void release_stage(u32 empty, int lane) {
   if constexpr (MULTICAST == 1) {

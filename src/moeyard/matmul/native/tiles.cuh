@@ -132,6 +132,7 @@ DEVICE bool starts_expert(const Tile& tile) {
 
 // Tiles are numbered by expert, then by band of token tiles, then by weight rows. Blocks that run
 // together therefore share both a few token tiles and a few strips in L2.
+template <bool kByWarp>
 DEVICE bool find_tile(const Params& p, u32 index, Tile& tile) {
   constexpr u32 kBand = 2048 / TOKENS;
   const u32 row_tiles = kHasHalfStrip ? ceil_div<u32>(p.n, kTileColumns * MULTICAST)
@@ -145,7 +146,9 @@ DEVICE bool find_tile(const Params& p, u32 index, Tile& tile) {
     }
     rows = expert_table()[expert];
   }
-  if (index >= rows.tiles_so_far * row_tiles) return false;
+  // The vote tells the assembler that the warp does not diverge, so the loops may use uniform registers.
+  const bool is_past_last = index >= rows.tiles_so_far * row_tiles;
+  if (kByWarp && kGrouped ? __any_sync(kWholeWarp, is_past_last) : is_past_last) return false;
 
   const u32 token_tiles = ceil_div<u32>(rows.end - rows.begin, TOKENS);
   u32 row_tile = index - (rows.tiles_so_far - token_tiles) * row_tiles, token_tile = 0;
@@ -177,10 +180,11 @@ DEVICE bool find_tile(const Params& p, u32 index, Tile& tile) {
 }
 
 // A block that cuts K takes one tile, so that its scratch memory is never reused.
-template <class Work>
+template <bool kByWarp, class Work>
 DEVICE void for_each_tile(const Params& p, Work work) {
   Tile tile;
-  for (u32 index = blockIdx.x / kClusterSize; find_tile(p, index, tile); index += gridDim.x / kClusterSize) {
+  for (u32 index = blockIdx.x / kClusterSize; find_tile<kByWarp>(p, index, tile);
+       index += gridDim.x / kClusterSize) {
     work(tile);
     if constexpr (kSlices > 1) break;
   }
