@@ -194,6 +194,7 @@ def test_online_quantization_with_small_pages_and_a_reload(launch, deepseek, tmp
     result = launch(save(deepseek, tmp_path / "model"), steps, quantization="mxfp8", block_size=8)()
     for part in ("experts in 2", "linear in 18"):
         assert f"{part} layers (mxfp8 quantized as they load" in result["line"]
+    assert "linear in 1 layer (the head)" in result["line"]
     assert_matches(deepseek, result["outputs"][0])
     assert_matches(other, result["outputs"][1])
 

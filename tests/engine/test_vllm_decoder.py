@@ -85,6 +85,21 @@ def test_speculated_ragged_and_padded_steps(load, calls, family, stored, format,
     assert len(calls) == 3 * len(STEPS), set(stepper.serving.reasons.values())
 
 
+@pytest.mark.parametrize(
+    ("options", "is_packed"),
+    [
+        ({"speculative_config": None}, True),
+        ({"speculative_config": NGRAM}, False),
+        ({"speculative_config": None, "hf_overrides": {"head_dtype": "float32"}}, False),
+    ],
+)
+def test_the_head_is_packed_unless_something_else_reads_it(load, options, is_packed):
+    model = random_model("deepseek_v3")
+    stepper = load(model, **options)
+    assert hasattr(stepper.model.lm_head, "row_tops") == is_packed
+    assert_matches(model, scored(stepper, *[([1, 1, 1], 0)] * 6))
+
+
 def test_block_fp8_rounds_activations_only_in_large_steps(load, calls):
     model = random_model("deepseek_v3", q_lora_rank=None)
     stepper = load(model, "fp8", "fp8_block")

@@ -9,7 +9,9 @@ import torch
 from moeyard.bench.launches import Launch, Span, names_in, typical_launches
 from moeyard.bench.layer import SIZES
 from moeyard.layers.attention import Attention, mla_block
+from moeyard.layers.by_head import gemm_by_head
 from moeyard.layers.moe import Routed, moe_block
+from moeyard.matmul.api import gemm
 from moeyard.matmul.space import Gate
 from moeyard.moe.experts import Experts
 from moeyard.quant.api import quantize
@@ -78,6 +80,27 @@ def test_a_small_batch_takes_eleven_launches():
         "grouped_gemm 2048 x 1408",
         "weighted sum + rms_norm",
     ]
+
+
+@pytest.mark.parametrize(
+    ("case", "early"),
+    [
+        # The sort comes right before the experts, or a separate shared expert's GEMM lies between them.
+        (("moonlight", 8, "bf16", "bf16"), [True, True, False, True]),
+        (("moonlight", 8, "mxfp4", "bf16"), [True] * 6),
+    ],
+)
+def test_a_gemm_loads_early_unless_its_rows_may_yet_be_written(case, early):
+    params = [step.params for step in plan_of(*case).steps]
+    assert [each["loads_early"] for each in params if "loads_early" in each] == early
+    assert [each["has_final_weights"] for each in params if "has_final_weights" in each] == [True, True]
+
+
+def test_an_op_on_its_own_reads_nothing_early():
+    plans = Plan(H100), Plan(H100)
+    plans[0].add(gemm, half(8, 256), stand_ins.packed("mxfp4", (128, 256), H100.arch))
+    plans[1].add(gemm_by_head, half(8, 2, 512), half(2, 128, 512))
+    assert not plans[0].steps[0].params["loads_early"] and not plans[1].steps[0].params["has_final_weights"]
 
 
 @pytest.mark.parametrize(

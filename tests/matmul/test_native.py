@@ -216,6 +216,47 @@ def test_tiles_that_share_a_pair_of_strips_give_the_same_bits(device, a_format, 
         assert torch.equal(*results)
 
 
+@planned
+def launch_twice(plan, case, operands, other_out, config):
+    """After the first, all that the second reads early is final."""
+    gemm.launch(plan, case, operands, config)
+    gemm.launch(plan, case, operands._replace(out=other_out), config)
+    assert [step.params["loads_early"] for step in plan.steps] == [False, True]
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("a_format", "w_format"), SERVED[:4])
+@pytest.mark.parametrize("kind", ["dense", "grouped", "gathered"])
+@pytest.mark.parametrize("k", [160, 2080])  # fewer panels than stages, and more
+def test_loading_early_gives_the_same_bits(device, a_format, w_format, kind, k):
+    counts = [16] if kind == "dense" else [5, 0, 11]
+    a = in_format(random_values(16, k, device=device), a_format)
+    w = in_format(random_values(*[3] * (kind != "dense"), 384, k, device=device) / 8, w_format)
+    options = {} if kind == "dense" else {"grouping": "offsets", "row_index": offsets_of(counts, device)}
+    output = "gated" if kind == "gathered" else "plain"
+    case, operands, _ = prepare(a, my.pack_weight(w), output=output, **options)
+    if kind == "gathered":
+        sources = torch.randperm(16, dtype=torch.int32, device=device)
+        case, operands = case._replace(gathered=True), operands._replace(sources=sources)
+    for config in random.Random(0).sample(space.candidates(case, device_info(device)), 6):
+        early = torch.full_like(operands.out, math.nan)
+        launch_twice(case, operands, early, config)
+        assert torch.equal(early, operands.out), config
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("experts", [33, 257, 1024])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_the_table_finds_each_of_many_experts(device, experts, dtype):
+    counts = (torch.randint(20, (experts,)) * torch.randint(2, (experts,))).tolist()
+    a = random_values(sum(counts), 128, device=device).bfloat16()
+    w = in_format(random_values(experts, 64, 128, device=device), "mxfp4")
+    out = my.grouped_gemm(
+        a, my.pack_weight(w), offsets=offsets_of(counts, device).to(dtype), backend="native"
+    )
+    assert grouped_error(out, a, w, counts) <= 5e-3
+
+
 @pytest.mark.hopper
 @pytest.mark.parametrize("k", [96, 256, 384, 512, 7168])
 @pytest.mark.parametrize("outlier", [1, 100, 1000])

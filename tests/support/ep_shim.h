@@ -62,6 +62,7 @@ inline unsigned shuffle_xor(unsigned value, int lanes) {
   return shim::exchange(value)[shim::thread % kWave ^ lanes];
 }
 inline void sync_block() { pthread_barrier_wait(&shim::block_barrier); }
+inline void fence_device() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline void fence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline void finish_stores() {}
 inline void prefetch(const void*) {}

@@ -71,6 +71,7 @@ def mla_block(
     """A call of a block. `MLABlock.forward` describes the arguments."""
     (heads, latent_width, nope), rope_width = block.key_up.shape, block.rope_table.shape[1]
     dtype, format, backend = block.key_up.dtype, block.activation_format, block.backend
+    plan.has_final_weights = True
     x = _checked_input(plan, block, x)
     if kv_scale is not None and check_tensor("kv_scale", kv_scale).numel() != 1:
         raise ValueError(f"kv_scale has {kv_scale.numel()} values; expected 1")

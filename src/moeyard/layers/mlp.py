@@ -49,6 +49,7 @@ def mlp_block(
 ) -> tuple[Any, torch.Tensor]:
     """A call of a block. `MoEBlock.forward` describes the arguments."""
     check_call(block.norm, x, residual, next_norm, out_format)
+    plan.has_final_weights = True
     format, backend = block.activation_format, block.backend
     weights, gate = (block.gate_up, block.down), activation_named("swiglu")
     expert = Experts(weights, None, None, gate, format, block.batch_invariant, fuse=True, backend=backend)

@@ -57,6 +57,7 @@ def moe_block(
 ) -> tuple[Any, torch.Tensor]:
     """A call of a block. `MoEBlock.forward` describes the arguments."""
     check_call(block.norm, x, residual, next_norm, out_format)
+    plan.has_final_weights = True
     experts, backend = block.experts._replace(backend=block.backend), block.backend
     all_experts, shared_weights = experts.weights[1].shape[0], experts.weights[2:]
     slots = block.top_k + all_experts - len(block.router)

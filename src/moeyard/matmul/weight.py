@@ -185,7 +185,7 @@ def pack_as(q: Weight, layout: Layout) -> PackedWeight:
 
 
 def _finish_writes(device: torch.device) -> None:
-    """A GEMM reads its weights without waiting for the kernel ahead of it."""
+    """A block of the decoder layer reads its weights without waiting for the kernel ahead of it."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
 

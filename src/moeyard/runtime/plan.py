@@ -82,6 +82,7 @@ class Plan:
         self.steps: list[Step] = []
         self.on_capture: list[TorchCall] = []  # to run on the host whenever a CUDA graph captures the call
         self.backends: list[tuple[str, str]] = []  # each choice: the family of ops, and its backend
+        self.has_final_weights = False  # a block's promise that no launch in flight writes its packed weights
         self.notes: dict[str, object] = {}  # for dumps
 
     def stand_ins(self, tree: _R) -> _R:

@@ -120,6 +120,8 @@ def _fix_the_scales() -> None:
         for name, weight in model.named_parameters():
             if name.endswith(".gate.weight"):
                 weight.data.copy_(weight.to(config.dtype))  # as in a checkpoint, where vLLM widens the router
+            if "lm_head" in name:  # before the plugin packs it
+                weight.data.normal_(std=0.02, generator=torch.Generator(weight.device).manual_seed(0))
             method = getattr(model.get_submodule(name.rpartition(".")[0]), "quant_method", None)
             if method is None or method.uses_meta_device:  # or its scales are those of its own values
                 continue
@@ -152,7 +154,7 @@ def _refresh_our_layers(model: torch.nn.Module) -> None:
 
 
 def _shared_by_both_sides(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    parts = ("norm", "embed_tokens", "lm_head", ".gate.", ".router.")
+    parts = ("norm", "embed_tokens", ".gate.", ".router.")
     return {name: weight for name, weight in model.named_parameters() if any(part in name for part in parts)}
 
 

@@ -221,7 +221,8 @@ KERNEL combine(const GRID_CONSTANT CombineParams p) {
   const u64 epoch = link.state_at_launch().combine_epoch + p.sends;
   if (p.sends) {
     const auto advance = [&](State& state) { state.combine_epoch = epoch; };
-    link.finish_send(AT_READY_SIGNALS, epoch, p.returns_weights, 1, p.y || p.returns_weights, advance);
+    const Written written = p.returns_weights || (p.y && SCATTERS) ? kAtPeers : p.y ? kInOwnArena : kNowhere;
+    link.finish_send(AT_READY_SIGNALS, epoch, p.returns_weights, 1, written, advance);
   }
   if (p.receives) receive(p, link, handover, epoch);
 }

@@ -283,7 +283,7 @@ KERNEL dispatch(const GRID_CONSTANT DispatchParams p) {
     });
     if (shares == 0) return;
     copier.finish();
-    is_receiver = link.finish_send(AT_ARRIVAL_SIGNALS, epoch, p.kind, shares, true, [&](State& state) {
+    is_receiver = link.finish_send(AT_ARRIVAL_SIGNALS, epoch, p.kind, shares, kAtPeers, [&](State& state) {
       state.dispatch_epoch = epoch;
       state.uncombined = 1;
     });

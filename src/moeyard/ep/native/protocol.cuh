@@ -47,6 +47,8 @@ struct Share {
   }
 };
 
+enum Written { kNowhere, kInOwnArena, kAtPeers };  // where a block has stored what it sends
+
 // In place of a Handover, for a wait that only one block makes.
 struct Stays {
   DEVICE bool is_in_the_way(u64) const { return false; }
@@ -137,15 +139,17 @@ class Link {
   // Ends a block's `shares` of a send, of which it has at least one. The block that ends the last of all
   // signals every rank, calls `advance(state)` on one thread, and alone returns true.
   template <class Advance>
-  DEVICE bool finish_send(i64 region, u64 epoch, int kind, int shares, bool has_written,
+  DEVICE bool finish_send(i64 region, u64 epoch, int kind, int shares, Written written,
                           Advance advance) const {
-    if (has_written) finish_stores();
+    if (written != kNowhere) finish_stores();
     sync_block();  // the block's stores come before its fence
     if (thread_id() == 0) {
       State* state = own<State>(AT_STATE);
       u64 tally = (shared.failure ? 1ull << 32 : 0) + shares;  // blocks that failed, above shares that ended
       if (p.blocks > 1) {
-        if (has_written) fence_system();
+        // The last block's fence takes what it has seen of this device's memory on to the peers.
+        if (written == kInOwnArena) fence_device();
+        if (written == kAtPeers) fence_system();
         tally += atomic_add(&state->finished_shares, tally);
       }
       shared.is_last = static_cast<int>(tally) == p.blocks;

@@ -21,7 +21,7 @@ from vllm.sequence import IntermediateTensors
 
 from moeyard import DecoderLayer, rms_norm
 from moeyard.formats.numbers import HALF_FORMATS
-from moeyard.integrations.vllm import blocks
+from moeyard.integrations.vllm import blocks, head
 from moeyard.integrations.vllm.attention import DecodeMetadata
 from moeyard.integrations.vllm.schemes import check_weights_can_be_packed
 from moeyard.integrations.vllm.serving import Declined, Serving, decline_if
@@ -57,6 +57,8 @@ def take(serving: Serving, loaded: torch.nn.Module) -> None:
         else:
             serving.decoders.append(_decoders[model])
             _hook(model_class)
+    if serving.decoders:
+        head.take(serving.config, loaded)
 
 
 def refresh(model: torch.nn.Module) -> None:

@@ -34,9 +34,11 @@ def method_for(serving: Serving, config: Any, layer: Any) -> "MoeyardLinearMetho
     return MoeyardLinearMethod(scheme_of(serving, config, layer, layer.prefix))
 
 
-def take_loaded(layer: Any) -> None:
+def take_loaded(layer: Any, kind: "type[MoeyardLinearMethod] | None" = None) -> None:
     """Packs a 16-bit layer that vLLM has loaded. Its reloads then come to our method."""
-    method = layer.quant_method = MoeyardLinearMethod(Scheme(HALF_FORMATS[layer.weight.dtype], None))
+    method = layer.quant_method = (kind or MoeyardLinearMethod)(
+        Scheme(HALF_FORMATS[layer.weight.dtype], None)
+    )
     method._rows, method.columns = layer.weight.shape
     method.matrix, method.padding = Matrix(method.scheme, [method._rows]), (0, 0)
     method.process_weights_after_loading(layer)

@@ -14,6 +14,7 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 import moeyard
 from moeyard.integrations.vllm.attention import MoeyardMLAImpl
 from moeyard.integrations.vllm.experts import MoeyardMoEMethod
+from moeyard.integrations.vllm.head import MoeyardHeadMethod
 from moeyard.integrations.vllm.linear import MoeyardLinearMethod
 from moeyard.integrations.vllm.schemes import NOT_QUANTIZED
 from moeyard.integrations.vllm.serving import Serving
@@ -65,6 +66,8 @@ def _roles(layer: Any) -> Iterator[tuple[str, str, str | None, str]]:
     elif isinstance(layer, LinearBase):
         is_plain = isinstance(method, UnquantizedLinearMethod)
         yield "linear", layer.prefix, scheme, NOT_QUANTIZED if is_plain else "the model picks its own method"
+    elif isinstance(method, MoeyardHeadMethod):
+        yield "linear", "", "the head", ""
     elif isinstance(layer, MLAAttention):
         how = None
         if isinstance(layer.impl, MoeyardMLAImpl | MoeyardSparseImpl):

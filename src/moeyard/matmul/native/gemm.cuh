@@ -17,8 +17,8 @@ DEVICE void consume(const Params& p, Place at) {
   const Slice slice(p, at.k_group);
   const Reader reader(at);
   Ring ring(at.k_group);
-  for_each_tile</*kByWarp=*/true>(p, [&](const Tile& tile) {
-    follow_previous_kernel();
+  for_each_tile</*kByWarp=*/true>(p, [&](const Tile& tile, bool is_first) {
+    if (is_first) follow_previous_kernel();
     consume_tile(p, tile, slice, at, reader, ring);
   });
   wait_for_previous_kernel();                       // even a block without tiles must not end first
@@ -41,13 +41,14 @@ DEVICE void init_barriers(int lane) {
 }
 
 // Builds the table of experts. If the previous kernel may yet write their rows, a guess comes first.
-DEVICE void find_experts(const Params& p, bool leads_ring, int k_group) {
-#pragma unroll 1
-  for (bool is_guess = !p.has_final_rows && p.prefetch_panels > 0;; is_guess = false) {
-    if (!is_guess && !p.has_final_rows) follow_previous_kernel();
+template <class Prefetch>
+DEVICE void find_experts(const Params& p, Prefetch prefetch) {
+#pragma unroll 1  // so that the second pass finds its instructions in the cache
+  for (bool is_guess = p.prefetch_panels > 0;; is_guess = false) {
+    if (!is_guess && !p.loads_early) follow_previous_kernel();
     build_expert_table(p, is_guess ? p.guessed_rows : 0);
     if (!is_guess) return;
-    if (leads_ring && (GATHERED || elect_one())) prefetch_guessed_tile(p, Slice(p, k_group));
+    prefetch();
     __syncthreads();  // the guess has been read
   }
 }
@@ -62,9 +63,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) gemm(const
   if (!GATHERED && producer == 0 && lane == 0) prefetch_tensor_map(p.tokens_map);
   // No barrier is used, from here or from another block, before it exists. The fence that follows
   // their set-up is all the ordering needed.
-  if constexpr (kClusterSize > 1) cluster_sync();
+  if constexpr (kClusterSize > 1) cluster_arrive();
+  const auto prefetch = [&] {
+    if (is_producer && producer % kRingWarps == 0) prefetch_weights(p, Slice(p, producer / kRingWarps), lane);
+  };
+  if (!kGrouped && !p.loads_early) prefetch();
+  if constexpr (kClusterSize > 1) cluster_wait();
   __syncthreads();
-  if constexpr (kGrouped) find_experts(p, is_producer && producer % kRingWarps == 0, producer / kRingWarps);
+  if constexpr (kGrouped) find_experts(p, prefetch);
 
   // Each role finds its first tile before it waits for the previous kernel.
   if (producer >= 0) {

@@ -24,7 +24,7 @@ _SOURCE = Path(__file__).with_name("gemm.cuh")
 # Asked of L2 while the previous kernel ends. More than this delays the first panels, which costs most
 # for tiles that are not bound by memory.
 _SHORT_TILE_PREFETCH_BYTES, _TALL_TILE_PREFETCH_BYTES = 10 << 20, 4 << 20
-_GUESSED_PREFETCH_BYTES = 20 << 20  # its blocks start later, since they must first find their tiles
+_GROUPED_PREFETCH_BYTES = 20 << 20  # its blocks start later, since they must first find their tiles
 _LEAST_GUESSED_ROWS = 2  # expected of an expert. With fewer, too many have none
 _WARP_TOKENS = 16  # of a token-major product
 
@@ -75,8 +75,11 @@ def launch(plan: Plan, problem: Problem, operands: Operands, config: NativeConfi
         "bias_type": 0 if bias is None else DTYPE_CODES[bias.dtype],
         "index_is_int64": row_index is not None and row_index.dtype == torch.int64,
     }
-    prefetch = _prefetch(plan, problem, config, operands, geometry.grid[0] // config.cluster)
-    plan.launch(source, params | _sizes(problem, config) | prefetch, geometry)
+    if _loads_early(plan, operands):
+        start = {"loads_early": True, "prefetch_panels": 0, "guessed_rows": 0}
+    else:
+        start = _prefetch(plan, problem, config, row_index, geometry.grid[0] // config.cluster)
+    plan.launch(source, params | _sizes(problem, config) | start, geometry)
 
 
 def kernel_source(
@@ -140,18 +143,23 @@ def _geometry(plan: Plan, source: KernelSource, problem: Problem, config: Native
     return block._replace(grid=(clusters * config.cluster,))
 
 
+def _loads_early(plan: Plan, operands: Operands) -> bool:
+    """Whether the ring may start to fill before the launch ahead has ended."""
+    if operands.row_index is None and plan.has_final_weights:
+        return True
+    return are_final(plan, tensors_in((operands.w, operands.row_index, operands.sources)))
+
+
 def _prefetch(
-    plan: Plan, problem: Problem, config: NativeConfig, operands: Operands, clusters: int
+    plan: Plan, problem: Problem, config: NativeConfig, row_index: torch.Tensor | None, clusters: int
 ) -> dict[str, int]:
-    """How much of its first tile a block asks for early, and whether it must guess which tile that is."""
-    row_index = operands.row_index
-    is_final = row_index is None or are_final(plan, tensors_in((row_index, operands.sources)))
+    """How much of its first tile a block asks of L2 instead, and how it guesses which tile that is."""
     all_strips = problem.experts * ceil_div(problem.n, STRIP_ROWS)
     running_strips = min(all_strips, clusters * config.tile_strips * config.multicast)
     room = _SHORT_TILE_PREFETCH_BYTES if config.is_short else _TALL_TILE_PREFETCH_BYTES
     guessed_rows = 0
-    if row_index is not None and not is_final:
-        room = _GUESSED_PREFETCH_BYTES if config.is_short else room
+    if row_index is not None:
+        room = _GROUPED_PREFETCH_BYTES if config.is_short else room
         if _comes_from_last_launch(plan, row_index):
             guessed_rows = problem.expected_rows
             if min(guessed_rows, problem.m // problem.experts) < _LEAST_GUESSED_ROWS:
@@ -161,7 +169,7 @@ def _prefetch(
         if most_tiles >= 2**31:
             room = 0
     panels = room // (running_strips * config.slices * panel_bytes(problem.weights))
-    return {"prefetch_panels": panels, "guessed_rows": guessed_rows, "has_final_rows": is_final}
+    return {"prefetch_panels": panels, "guessed_rows": guessed_rows, "loads_early": False}
 
 
 def are_final(plan: Plan, tensors: list[torch.Tensor]) -> bool:

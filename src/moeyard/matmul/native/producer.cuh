@@ -3,24 +3,34 @@
 
 #include "scale_producer.cuh"
 
-// For a table that is only a guess. Called by one lane, or with GATHERED by a whole warp.
-DEVICE void prefetch_guessed_tile(const Params& p, const Slice& slice) {
+// Runs before the previous kernel has ended. That kernel may yet write these bytes, so they go to L2 only.
+DEVICE void prefetch_weights(const Params& p, const Slice& slice, int lane) {
   Tile tile;
-  if (!find_tile<GATHERED>(p, blockIdx.x / kClusterSize, tile) || !starts_expert(tile)) return;
-  const WeightPanels weights(p, tile, slice.begin);
-  weights.prefetch(min(slice.end - slice.begin, p.prefetch_panels), /*with_tops=*/true);
+  if (!find_tile</*kByWarp=*/true>(p, blockIdx.x / kClusterSize, tile)) return;
+  if (tile.first_token > (kGrouped ? expert_table()[tile.expert].begin : 0)) return;  // another block does it
+  const int panels = min(min(slice.end, p.weight_panels) - slice.begin, p.prefetch_panels);
+  for (int i = lane; i < panels * kTileStrips; i += 32) {
+    const i64 panel =
+        i64(weight_strip(p, tile, i % kTileStrips)) * p.weight_panels + slice.begin + i / kTileStrips;
+    bulk_prefetch_l2(p.weights + panel * kPanelBytes, kPanelBytes);
+  }
+  // The first panel waits for these few bytes too.
+  if (lane < kTileStrips) {
+    const i64 strip = weight_strip(p, tile, lane);
+    bulk_prefetch_l2(p.row_tops + strip * kStripRows, kStripRows);
+    if constexpr (kScalesBeside) {
+      const float* scales = p.weight_scales + (strip * p.weight_panels + slice.begin) * SCALES_BESIDE_PANEL;
+      bulk_prefetch_l2(scales, (slice.end - slice.begin) * kBesideBytes);
+    }
+  }
 }
 
-// Runs before the previous kernel has ended. It starts the weights of the ring's first round, asks L2 for
-// some more, and returns the first panel that it has not started.
-DEVICE int load_early(const Params& p, const Tile& tile, const Slice& slice, WeightPanels& weights,
-                      Ring ring) {
+// Starts the weights of the ring's first round, and returns the first panel that it has not started.
+DEVICE int load_early(const Slice& slice, WeightPanels& weights, Ring ring) {
   const int end = min(slice.end, slice.begin + STAGES);
 #pragma unroll 1
   for (int panel = slice.begin; panel < end; ++panel, ring.advance(), weights.advance())
     weights.load(ring, panel == slice.begin);
-  if (starts_expert(tile))
-    weights.prefetch(min(slice.end, slice.begin + p.prefetch_panels) - end, /*with_tops=*/false);
   return end;
 }
 
@@ -99,15 +109,13 @@ DEVICE void produce(const Params& p, int k_group, int warp, int lane) {
   const Slice slice(p, k_group);
   const bool takes_weights = warp == kRingWarps - 1;
   Ring ring(k_group);
-  bool is_early = !kGrouped || p.has_final_rows;
-  for_each_tile<GATHERED>(p, [&](const Tile& tile) {
+  for_each_tile<GATHERED>(p, [&](const Tile& tile, bool is_first) {
     const Gather gather(p, tile, warp, lane);
     WeightPanels weights(p, tile, slice.begin);
     int first_unstarted = slice.begin;
-    if (is_early) {
-      if (takes_weights) first_unstarted = load_early(p, tile, slice, weights, ring);
+    if (is_first) {
+      if (p.loads_early && takes_weights) first_unstarted = load_early(slice, weights, ring);
       follow_previous_kernel();
-      is_early = false;
     }
 #pragma unroll 1
     for (int panel = slice.begin; panel < slice.end; ++panel, ring.advance()) {

@@ -33,9 +33,9 @@ struct TokenScales {
 DEVICE void produce_scales(const Params& p, int k_group, int lane) {
   const Slice slice(p, k_group);
   Ring ring(k_group);
-  for_each_tile</*kByWarp=*/true>(p, [&](const Tile& tile) {
+  for_each_tile</*kByWarp=*/true>(p, [&](const Tile& tile, bool is_first) {
     WeightPanels weights(p, tile, slice.begin);
-    follow_previous_kernel();
+    if (is_first) follow_previous_kernel();
     for (int panel = slice.begin; panel < slice.end; ++panel, ring.advance(), weights.advance()) {
       const bool starts_batch = starts_scale_batch(slice, panel);
       if (starts_batch) {

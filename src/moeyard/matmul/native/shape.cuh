@@ -44,7 +44,8 @@ struct Params {
   int prefetch_panels;
   int guessed_rows;  // of each expert, for the prefetch; 0 to read `row_index` early
   int bias_type;
-  bool has_final_rows;  // whether `row_index` and `sources` may be read before the previous kernel ends
+  bool loads_early;  // whether the weights, `row_index` and `sources` are final before the previous kernel
+                     // ends
   bool by_counts;
   bool index_is_int64;
   bool has_aligned_fours;  // whether any four columns that start at a multiple of 4 can be one store
@@ -130,8 +131,7 @@ extern __shared__ __align__(1024) u8 shared[];
 
 DEVICE u32 shared_at(int offset) { return shared_address(shared) + offset; }
 
-// Only weights and final rows are read before this. The next kernel starts no sooner, so a later launch may
-// rely on all that came before this one.
+// The next kernel starts no sooner, so a later launch may rely on all that came before this one.
 DEVICE void follow_previous_kernel() {
   wait_for_previous_kernel();
   let_next_kernel_start();

@@ -125,11 +125,6 @@ DEVICE void build_expert_table(const Params& p, int guessed_rows) {
   __syncthreads();  // every role reads the table
 }
 
-// The expert's other tiles have the same weights.
-DEVICE bool starts_expert(const Tile& tile) {
-  return tile.first_token == (kGrouped ? expert_table()[tile.expert].begin : 0);
-}
-
 // Tiles are numbered by expert, then by band of token tiles, then by weight rows. Blocks that run
 // together therefore share both a few token tiles and a few strips in L2.
 template <bool kByWarp>
@@ -185,7 +180,7 @@ DEVICE void for_each_tile(const Params& p, Work work) {
   Tile tile;
   for (u32 index = blockIdx.x / kClusterSize; find_tile<kByWarp>(p, index, tile);
        index += gridDim.x / kClusterSize) {
-    work(tile);
+    work(tile, /*is_first=*/index < gridDim.x / kClusterSize);
     if constexpr (kSlices > 1) break;
   }
 }

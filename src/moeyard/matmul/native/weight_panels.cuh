@@ -25,7 +25,8 @@ class WeightPanels {
   // Tells the stage's barrier to expect the tokens too.
   DEVICE void load(const Ring& ring, bool is_first) const {
     const bool with_tops = is_first && !TOKEN_MAJOR_COLUMNS;
-    issue([&] {
+    // A gathering warp walks with all its lanes, so that the addresses stay in uniform registers.
+    if (!GATHERED || elect_one()) {
       barrier_expect(ring.full(), (GATHERED ? 0 : kBoxes * 128 * tile.width()) +
                                       kTileColumns * kPanelBytes / kStripRows +
                                       kTileStrips * !kHasScaleWarp * kBesideBytes +
@@ -34,7 +35,8 @@ class WeightPanels {
       for (int strip = 0; strip < kTileStrips; ++strip) load_elements(ring, strip);
       if constexpr (!kHasScaleWarp) load_scales(ring);
       if (with_tops) load_row_tops(ring);
-    });
+    }
+    if constexpr (GATHERED) __syncwarp();  // or the assembler takes the warp to have diverged
   }
 
   // The caller has told the stage's barrier to expect these bytes.
@@ -44,28 +46,7 @@ class WeightPanels {
       bulk_load(ring.strip_scales(strip), scales(strip), kBesideBytes, ring.full());
   }
 
-  // Asks L2 for the next `count` panels, without moving on.
-  DEVICE void prefetch(int count, bool with_tops) const {
-    count = min(count, left_in_plane);
-    if (count <= 0) return;
-    issue([&] {
-#pragma unroll
-      for (int strip = 0; strip < kTileStrips; ++strip) {
-        if (with_tops) bulk_prefetch_l2(row_tops(strip), kStripRows);
-        if constexpr (kScalesBeside) bulk_prefetch_l2(scales(strip), count * kBesideBytes);
-        bulk_prefetch_l2(elements(strip), count * kPanelBytes);
-      }
-    });
-  }
-
  private:
-  // A gathering warp walks with all its lanes, so that the addresses stay in uniform registers.
-  template <class Copies>
-  DEVICE static void issue(Copies copies) {
-    if (!GATHERED || elect_one()) copies();
-    if constexpr (GATHERED) __syncwarp();  // or the assembler takes the warp to have diverged
-  }
-
   DEVICE const u8* elements(int strip) const { return p.weights + u64(places[strip]) * kPanelBytes; }
   DEVICE const float* scales(int strip) const {
     return p.weight_scales + u64(places[strip]) * SCALES_BESIDE_PANEL;
