@@ -48,7 +48,7 @@ def vllm(
     weights = weights or ("as-configured" if config.get("quantization_config") else "mxfp4")
     check_choice("--weights", weights, presets.WEIGHTS)
     config = config | presets.STORED.get(weights, {})
-    options = presets.WEIGHTS[weights] | _parsed(engine_options)
+    options = presets.MODEL_OPTIONS.get(model, {}) | presets.WEIGHTS[weights] | _parsed(engine_options)
     if not switch.parse_parts(parts, "--parts"):
         raise ValueError(f"--parts is {parts!r}, which turns on nothing")
     if reason := switch.why_unusable():

@@ -64,6 +64,8 @@ MODELS: dict[str, dict[str, Any]] = {
         "vocab_size": 129280,
     },
 }
+# The usual cache would leave two engines of this model no room for a prefill.
+MODEL_OPTIONS: dict[str, dict[str, Any]] = {"deepseek-v3-4-layers": {"kv_cache_memory_bytes": 3 << 29}}
 
 # The engine's options for each way of storing the weights. Stock vLLM gets its fastest kernels for it.
 WEIGHTS: dict[str, dict[str, Any]] = {
