@@ -147,7 +147,9 @@ DEVICE void multiply_decoding_ahead(Ring& ring, int panels, Place at, const Read
   }
 }
 
-constexpr bool kCanDecodeInPlace = kBitsOf<kWeight> == 4 && STRIPS == 1 && STAGES > 3 && !kScalesEachPanel;
+// With a gather beside it, the loop below would spill.
+constexpr bool kCanDecodeInPlace =
+    !GATHERED && kBitsOf<kWeight> == 4 && STRIPS == 1 && STAGES > 3 && !kScalesEachPanel;
 
 // Without registers for a second set of fragments, the next panel's first blocks are decoded into those that
 // the last piece has finished with. It takes a stage before it releases one, so it needs a deeper ring.
