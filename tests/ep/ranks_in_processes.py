@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import gc
 import itertools
 import os
 import random
 import sys
 import time
 import warnings
+import weakref
 from unittest import mock
 
 import ep_shim
@@ -188,6 +190,12 @@ def main(scenario, rank, world, store, *backends):
             lose_rank_1(backends, lambda: time.sleep(2 * TIMEOUT if scenario == "idle" else 0))
         else:
             globals()[scenario](backends)
+    # A thread of gloo that frees a tensor while Python exits aborts the process. They end with their group,
+    # which caught errors still hold in cycles.
+    group = weakref.ref(dist.group.WORLD)
+    dist.destroy_process_group()
+    gc.collect()
+    assert group() is None
 
 
 if __name__ == "__main__":

@@ -34,12 +34,18 @@ def launched_group(device: torch.device) -> tuple[dist.ProcessGroup | None, torc
         return None, device
     if not dist.is_initialized():
         dist.init_process_group("gloo")  # and kept: a second one could meet this one's keys in the store
-        atexit.register(dist.destroy_process_group)
+        atexit.register(_end_groups)
     if device.type != "cuda":
         return dist.group.WORLD, device
     device = torch.device("cuda", dist.get_node_local_rank(dist.get_rank()) % torch.cuda.device_count())
     torch.cuda.set_device(device)
     return _group_for_gpus(dist.group.WORLD, device), device
+
+
+def _end_groups() -> None:
+    """gloo's threads end with the last reference to their group. One that outlives Python can abort it."""
+    dist.destroy_process_group()
+    _group_for_gpus.cache_clear()
 
 
 @functools.cache
