@@ -58,7 +58,14 @@ def test_whole_layers_with_a_draft_chunks_a_cached_prefix_and_a_reload(launch, t
         if "norm" in name:
             tensor.uniform_(0.5, 1.5)
     step = generating(3, 41, 150)
-    steps = [step, step, {"reload": str(save(other, tmp_path / "other"))}, step]
+    steps = [
+        step,
+        step,
+        {"reload": str(save(other, tmp_path / "other"))},
+        step,
+        {"reverse_experts": True},
+        step,
+    ]
     options = ONLINE | COUNTING | {"max_num_batched_tokens": 64, "enforce_eager": False}
     options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 2}
     add_draft_layer(folder := save(model, tmp_path / "model"))
@@ -69,9 +76,9 @@ def test_whole_layers_with_a_draft_chunks_a_cached_prefix_and_a_reload(launch, t
     )
     assert {call["tokens"] for call in result["layer_calls"][0]} >= {3, 6}
     assert "layers in 1 layer (it is a draft's" in result["line"]
-    first, again, after = result["outputs"]
+    first, again, after, moved = result["outputs"]
     assert again[2]["cached"] >= 64
-    for each, outputs in ((model, first), (model, again), (other, after)):
+    for each, outputs in ((model, first), (model, again), (other, after), (other, moved)):
         assert_matches(each, outputs)
 
 

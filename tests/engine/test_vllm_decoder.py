@@ -1,5 +1,6 @@
 """The part `layers` in a whole model with no engine around it, which lets a CPU take a graph's steps."""
 
+import copy
 import importlib
 import random
 
@@ -200,6 +201,56 @@ def test_shared_experts_are_stacked_for_few_tokens_and_follow_a_reload(load, cal
     assert len(calls) == 2 * 3 * len(STEPS)
 
 
+WRITES = {
+    "in place": lambda weight, values: weight.copy_(values),
+    "through data": lambda weight, values: weight.data[:].copy_(values),
+    "in inference mode": torch.inference_mode()(lambda weight, values: weight.data.copy_(values)),
+    "by its loader": lambda weight, values: weight.weight_loader(weight, values),
+}
+
+
+@pytest.mark.parametrize("name", ["mlp.gate.weight", "kv_b_proj.weight"])
+def test_a_write_to_a_weight_that_the_blocks_copy_is_followed(load, calls, name):
+    model = random_model("deepseek_v3")
+    stepper = load(model)
+    for seed, write in enumerate(WRITES.values(), start=1):
+        for key, values in random_model("deepseek_v3", seed).state_dict().items():
+            if key.endswith(name):
+                model.state_dict()[key].copy_(values)
+                write(stepper.model.get_parameter(key), values)
+        stepper.forget()
+        assert_matches(model, scored(stepper, *STEPS))
+    assert len(calls) == len(WRITES) * 3 * len(STEPS)
+
+
+def test_a_write_to_stacked_shared_experts_is_followed_once(load, monkeypatch):
+    model = random_model("deepseek_v3", n_shared_experts=2, moe_intermediate_size=128)
+    stepper, refreshes = load(model), []
+    (decoder,) = stepper.serving.decoders
+    refresh = decoder.refresh
+    monkeypatch.setattr(decoder, "refresh", lambda: refreshes.append(refresh()))
+    for each in (model, stepper.model):
+        each.model.layers[1].mlp.shared_experts.down_proj.weight.data.zero_()
+    assert_matches(model, scored(stepper, *STEPS))
+    assert len(refreshes) == 1
+
+
+@pytest.mark.parametrize("replaced", ["memory", "parameter", "module", "last norm"])
+def test_an_eager_step_is_vllms_once_something_is_replaced(load, calls, replaced):
+    model = random_model("deepseek_v3")
+    stepper = load(model)
+    name = "model.norm" if replaced == "last norm" else "model.layers.1.post_attention_layernorm"
+    values, norm = model.get_submodule(name).weight.data.uniform_(-2, 2), stepper.model.get_submodule(name)
+    if replaced not in ("memory", "parameter"):
+        stepper.model.set_submodule(name, norm := copy.deepcopy(norm))
+    if replaced == "parameter":
+        norm.weight = torch.nn.Parameter(values.bfloat16(), requires_grad=False)
+    else:
+        norm.weight.data = values.bfloat16()
+    assert_matches(model, scored(stepper, *STEPS))
+    assert not calls
+
+
 def test_the_warm_up_runs_each_kind_of_layer_and_leaves_the_cache_alone(load, calls):
     stepper = load(random_model("deepseek_v3"), max_num_seqs=2)
     from vllm.config import CUDAGraphMode
@@ -234,6 +285,10 @@ def test_what_the_blocks_would_ignore_is_declined_and_nothing_is_packed(load, mo
     config, inner = stepper.config, stepper.model.model
     attention, mlp, parallel = inner.layers[2].self_attn, inner.layers[2].mlp, stepper.config.parallel_config
     fine = torch.nn.Parameter(mlp.gate.weight.float() * 1.001)
+
+    class Subclass(torch.nn.Parameter):
+        pass
+
     for owner, name, value, reason in [
         (config, "lora_config", LoRAConfig(), "LoRA is on"),
         (config, "kv_transfer_config", object(), "a KV connector follows each layer"),
@@ -255,6 +310,7 @@ def test_what_the_blocks_would_ignore_is_declined_and_nothing_is_packed(load, mo
         (attention.mla_attn, "rotary_emb", torch.nn.Identity(), "we do not know what Identity does"),
         (attention.mla_attn.mla_attn, "impl", object(), "vLLM keeps attention"),
         (mlp.gate, "weight", fine, "the router's weights need more than torch.bfloat16"),
+        (mlp.gate, "weight", Subclass(mlp.gate.weight.data), "we cannot follow writes to a Subclass"),
         (mlp.gate, "e_score_correction_bias", None, "vLLM scores the experts' groups in another way"),
         (mlp.experts.routed_experts, "quant_method", None, "vLLM keeps the experts"),
         (mlp.experts, "router", torch.nn.Softmax(), "we do not know what Softmax does"),

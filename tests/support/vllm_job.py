@@ -18,14 +18,10 @@ def kernels_loaded(worker):
 
 def reverse_experts(model):
     """Moves experts as load balancing does. In place of its map, their routers' rows move with them."""
-    from moeyard.integrations.vllm import layers
-
     for name, layer in model.named_modules():
         if name.endswith(("routed_experts", "mlp.router", "mlp.gate")):
             for rows in layer.get_expert_weights() if name.endswith("experts") else layer.parameters():
                 rows.data.copy_(rows.flip(0))
-    for module in model.modules():
-        layers.refresh(module)  # whole layers hold a copy of each router
 
 
 def main(job_file, result_file):

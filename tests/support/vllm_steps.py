@@ -63,6 +63,8 @@ class Stepper:
         )
         builder = MoeyardMLAMetadataBuilder(spec, names, self.config, torch.device("cpu"))
         metadata = builder.build_for_cudagraph_capture(common) if for_full_graph else builder.build(0, common)
+        for decoder in self.serving.decoders:
+            decoder.follow_writes()  # as the worker does
         with set_forward_context(
             dict.fromkeys(names, metadata),
             self.config,

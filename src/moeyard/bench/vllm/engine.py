@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from moeyard.integrations.vllm import switch
 from moeyard.integrations.vllm.wrapping import around
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.checks import FLOAT_DTYPES, HALF_DTYPES
@@ -47,8 +46,6 @@ class Engine:
         _fix_the_scales()
         self._llm = LLM(load_format="dummy", skip_tokenizer_init=True, **options)
         self._llm.apply_model(functools.partial(_spread_the_routing, dtype=self._llm.model_config.dtype))
-        if "layers" in switch.parts():
-            self._llm.apply_model(_refresh_our_layers)
         self._vocabulary = self._llm.model_config.get_vocab_size()
 
     def likeliest(self, context: int) -> list[dict[int, float]]:
@@ -143,14 +140,6 @@ def _spread_the_routing(model: torch.nn.Module, dtype: torch.dtype) -> None:
         else:
             weight.normal_(std=100 if "embed_tokens" in name else 0.02, generator=generator)
             weight.copy_(weight.to(dtype))  # a router in float32 has a checkpoint's 16 bits
-
-
-def _refresh_our_layers(model: torch.nn.Module) -> None:
-    """They hold a copy of each router, which follows a reload but not a write to its parameter."""
-    from moeyard.integrations.vllm import layers
-
-    for module in model.modules():
-        layers.refresh(module)
 
 
 def _shared_by_both_sides(model: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from vllm.model_executor.layers import linear as vllm_linear
 from vllm.model_executor.layers.attention import MLAAttention
+from vllm.model_executor.layers.attention.mla_attention import split_kv_b_proj
 from vllm.model_executor.layers.fused_moe import GateLinear, RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.layernorm import RMSNorm
@@ -16,7 +17,7 @@ from vllm.model_executor.models import deepseek_v2, glm4_moe_lite
 
 from moeyard import MLABlock, MLPBlock, MoE, MoEBlock, PackedWeight
 from moeyard.formats.numbers import HALF_FORMATS, MX_BLOCK
-from moeyard.integrations.vllm import linear
+from moeyard.integrations.vllm import changes, linear
 from moeyard.integrations.vllm.attention import MoeyardMLAImpl
 from moeyard.integrations.vllm.experts import MoeyardMoEMethod
 from moeyard.integrations.vllm.matrix import can_join
@@ -67,6 +68,7 @@ class Blocks:
         norm = layer.post_attention_layernorm
         self.feed_forward: tuple[Any, Any]
         self._stacked: StackedExperts | None = None
+        self.copied = [wrapper.kv_b_proj]  # the blocks share every other module's weights
         if self._gate is None:
             dense = MLPBlock(norm.weight, *map(_packed, _dense_pair(mlp)), eps=norm.variance_epsilon)
             self.feed_forward = _for_few_and_many(dense, _dense_pair(mlp))
@@ -75,16 +77,19 @@ class Blocks:
             self._stacked = StackedExperts.of(routed, shared) if may_stack else None
             apart = _moe_block(norm, mlp, None)
             self.feed_forward = _moe_block(norm, mlp, self._stacked) if self._stacked else apart, apart
+            self.copied += [self._gate, *(_dense_pair(mlp) if self._stacked else ())]
 
     def refresh(self) -> None:
-        """Follows a load, in place. The blocks share every other weight with vLLM's modules."""
-        block = self.attention[0].description()
+        """Follows a change of weights, in place."""
+        block, cached = self.attention[0].description(), self.cached
         for each in self._downs:
             block.down.assume_range(block.down.range_with(_packed(each).scale_range))
-        for theirs, ours in ((self.cached.W_UK_T, block.key_up), (self.cached.W_UV, block.value_up)):
-            with torch.inference_mode():
-                ours.copy_(theirs.mT.clone())  # vLLM may have loaded them into our memory, in its own order
-            theirs.data = ours.mT  # which frees its dequantized copy
+        sizes = cached.kv_lora_rank, cached.num_heads, cached.qk_nope_head_dim, cached.v_head_dim
+        keys, values = split_kv_b_proj(cached.kv_b_proj, block.key_up.dtype, *sizes)
+        with torch.inference_mode():
+            block.key_up.copy_(keys.transpose(0, 1))
+            block.value_up.copy_(values.permute(1, 2, 0))
+        cached.W_UK_T.data, cached.W_UV.data = block.key_up.mT, block.value_up.mT  # which frees vLLM's copy
         if self._stacked:
             self._stacked.refresh()
         for each in set(self.feed_forward) if self._gate is not None else ():
@@ -119,8 +124,10 @@ def check(layer: Any) -> None:
             "a projection has a bias": wrapper.kv_b_proj.bias is not None,
         }
     )
+    changes.check_countable(wrapper.kv_b_proj)
     if not isinstance(mlp, _DENSE):
         _check_experts(mlp, layer.input_layernorm.weight.dtype)
+        changes.check_countable(mlp.gate)
     for each in (*_projections(wrapper), *_dense_pair(mlp)):
         _check_linear(each)
     first, *others = _down_projections(wrapper)

@@ -13,6 +13,7 @@ from vllm import envs
 from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.distributed import get_pp_group, tensor_model_parallel_all_reduce
 from vllm.forward_context import get_forward_context, is_forward_context_available
+from vllm.logger import init_logger
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2Model
@@ -21,12 +22,14 @@ from vllm.sequence import IntermediateTensors
 
 from moeyard import DecoderLayer, rms_norm
 from moeyard.formats.numbers import HALF_FORMATS
-from moeyard.integrations.vllm import blocks, head
+from moeyard.integrations.vllm import blocks, changes, head
 from moeyard.integrations.vllm.attention import DecodeMetadata
 from moeyard.integrations.vllm.schemes import check_weights_can_be_packed
 from moeyard.integrations.vllm.serving import Declined, Serving, decline_if
 from moeyard.integrations.vllm.storage import MOST_16_BIT_ROWS
 from moeyard.integrations.vllm.wrapping import around
+
+_logger = init_logger("vllm.moeyard")
 
 MOST_EAGER_TOKENS = 128  # each count has kernels of its own to warm up
 
@@ -62,10 +65,8 @@ def take(serving: Serving, loaded: torch.nn.Module) -> None:
 
 
 def refresh(model: torch.nn.Module) -> None:
-    """After a change to the model's weights."""
     if decoder := _decoders.get(model):
-        for each in decoder.blocks:
-            each.refresh()
+        decoder.refresh()
 
 
 def has_graphs(config: Any) -> bool:
@@ -133,13 +134,24 @@ class Decoder:
             self._layers = [self._chained(norms[1:], has_many, all_reduce) for has_many in (False, True)]
         except ValueError as error:  # such as sizes that a block does not take
             raise Declined(str(error)) from None
-        for each in self.blocks:
-            each.refresh()
+        self._writes = changes.Writes(module for each in self.blocks for module in each.copied)
+        self.refresh()
+        self._places = self._places_in(model)
 
     def __str__(self) -> str:
         if has_graphs(self._config):
             return "decode steps in full CUDA graphs"
         return f"decode steps of up to {MOST_EAGER_TOKENS} tokens"
+
+    def refresh(self) -> None:
+        for each in self.blocks:
+            each.refresh()
+        self._writes_followed = self._writes.count()
+
+    def follow_writes(self) -> None:
+        """Call it before each step. A graph's replay runs none of our code."""
+        if self._writes.count() != self._writes_followed:
+            self.refresh()
 
     def why_idle(self) -> str | None:
         """These can still change after the model has loaded."""
@@ -166,6 +178,9 @@ class Decoder:
     ) -> Any:
         """What the model returns, or None if the step is vLLM's."""
         if (steps := self._steps(len(positions))) is None:
+            return None
+        if self._places_in(model) != self._places:
+            _logger.warning_once("moeyard's part layers is idle: a module or a parameter has been replaced.")
             return None
         if not get_pp_group().is_first_rank:
             x, residual = self.first_norm(
@@ -194,6 +209,9 @@ class Decoder:
             x, norm.weight.data, eps=norm.variance_epsilon, residual=residual, out_format=format
         )
         return (result, x) if residual is None else result
+
+    def _places_in(self, model: Any) -> list[int]:
+        return changes.places((model, model.layers, *self._replaced))
 
     def _chained(self, next_norms: list[Any], has_many: bool, all_reduce: Any) -> list[DecoderLayer]:
         formats = [each.attention[has_many].activation_format for each in self.blocks[1:]] + [None]

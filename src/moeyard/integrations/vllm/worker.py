@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from vllm import envs
 from vllm.v1.worker.worker_base import WorkerBase
 
@@ -57,9 +58,16 @@ def _take_decoder_layers(worker: Any, serving: Any) -> None:
 
     @around(worker.model_runner, "load_model")
     def load_model(original: Any, *args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs)
-        layers.take(serving, worker.get_model())
+        with torch.inference_mode(False):  # in it, torch would count no writes to the weights
+            original(*args, **kwargs)
+            layers.take(serving, worker.get_model())
         # Whether the 16-bit projections are now packed can follow from the weights, and not the config alone.
         methods = [getattr(layer, "quant_method", None) for layer in worker.get_model().modules()]
         packed = sum(isinstance(method, MoeyardLinearMethod) for method in methods)
         _name_compiled_graphs(*serving.parts, f"{packed} packed")
+
+    @around(worker.model_runner, "execute_model")
+    def execute_model(original: Any, *args: Any, **kwargs: Any) -> Any:
+        for decoder in serving.decoders:
+            decoder.follow_writes()
+        return original(*args, **kwargs)
