@@ -287,19 +287,26 @@ def test_activations_are_rounded_only_on_request(block_fp8):
         load(block_fp8, activation_format="mxfp4", device=CPU)
 
 
-def test_decoding_follows_a_packed_kv_b_proj(block_fp8, monkeypatch):
+@pytest.mark.parametrize("way", ["load_state_dict", "update"])
+def test_decoding_follows_a_packed_kv_b_proj(block_fp8, monkeypatch, way):
     model, decodes, decode = load(block_fp8, device=CPU), [], attention.mla_decode
     monkeypatch.setattr(attention, "mla_decode", lambda *args, **kw: decodes.append(1) or decode(*args, **kw))
     before, linear = last_steps(model), model.model.layers[0].self_attn.kv_b_proj
     assert isinstance(linear, AbsorbedLinear) and len(decodes) == 2
-    state = model.state_dict()
-    state["model.layers.0.self_attn.kv_b_proj.matrix.scales"] *= 2
-    model.load_state_dict(state)
+    if way == "update":
+        weight = linear.matrix.packed.unpack()
+        weight.scales.mul_(2)
+        linear.matrix.packed.update(weight)
+    else:
+        state = model.state_dict()
+        state["model.layers.0.self_attn.kv_b_proj.matrix.scales"] *= 2
+        model.load_state_dict(state)
     doubled = last_steps(model)
     linear.register_forward_hook(lambda _, x, y: y)
     with pytest.warns(RuntimeWarning, match="kv_b_proj has a forward hook"):
         assert_close(doubled, last_steps(model), 3e-2)
     assert (doubled - before).norm() > 0.1 * before.norm()
+    assert torch.equal(linear.half().matrix.plain, linear.matrix.packed.unpack().dequantize(torch.half))
 
 
 def test_a_copy_of_packed_layers_computes_the_same(block_fp8):

@@ -243,7 +243,23 @@ def test_a_state_dict_carries_every_weight(device):
     call = *random_rows(2, 3, HIDDEN, device=device), *Batch.random(SMALL, 3, 9, device)
     second.load_state_dict(first.state_dict())
     assert same_bits([second(*call), copy.deepcopy(first)(*call)], [first(*call)] * 2)
-    assert torch.equal(second.feed_forward.plain_router, first.feed_forward.plain_router)
+
+
+@pytest.mark.parametrize("way", ["update", "its own state", "the block's state", "assigned"])
+def test_both_forms_of_the_router_follow_a_change(device, way):
+    """The norm's kernel reads the plain one at a few tokens, and a GEMM the packed one at more."""
+    block, other = (LayerWeights.random(SMALL, device).layer().feed_forward for _ in range(2))
+    block = copy.deepcopy(block).to(device)
+    before, new = block.description().router, other.router.packed.unpack()
+    if way == "update":
+        block.router.packed.update(new.cpu())
+    elif way == "its own state":
+        block.router.load_state_dict(other.router.state_dict())
+    else:
+        block.load_state_dict(other.state_dict(), assign=way == "assigned")
+    after = block.description()
+    assert torch.equal(after.router, new) and torch.equal(after.packed_router.unpack(), new)
+    assert (after.router is before) == (way != "assigned")  # as a captured graph needs
 
 
 @pytest.mark.parametrize("state", AMBIENT_STATES)

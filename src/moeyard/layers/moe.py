@@ -12,7 +12,7 @@ from moeyard.matmul.weight import PackedWeight, pack_weight
 from moeyard.moe import stages
 from moeyard.moe.api import checked_rule
 from moeyard.moe.experts import Experts, LayerSteps
-from moeyard.moe.holder import WeightHolder
+from moeyard.moe.holder import MirroredHolder
 from moeyard.moe.layer import MoE
 from moeyard.moe.spec import MAX_TOP_K, RoutingRule, SortedRows
 from moeyard.runtime.arithmetic import ceil_div
@@ -144,7 +144,6 @@ class MoEBlock(Block):
 
     op = staticmethod(moe_block)
     norm: torch.Tensor
-    plain_router: torch.Tensor
     bias: torch.Tensor | None
 
     def __init__(
@@ -173,9 +172,7 @@ class MoEBlock(Block):
         rule = checked_rule(routed, top_k, scoring, bias, groups, top_groups, normalize, scale)
         check_int("top_k + stacked_shared", top_k + stacked_shared, least=1, most=MAX_TOP_K)
         self.hold(norm=norm, bias=None if bias is None else check_tensor("bias", bias, device=device))
-        self.router, self.experts = WeightHolder(pack_weight(router)), experts
-        self.hold(plain_router=router.clone(), persistent=False)
-        self.register_load_state_dict_post_hook(_refresh_plain_router)
+        self.router, self.experts = MirroredHolder(pack_weight(router), router.dtype), experts
         self.top_k, self.rule, self.eps = top_k, tuple(vars(rule).values()), checked_eps(eps)
 
     @property
@@ -197,7 +194,7 @@ class MoEBlock(Block):
         return moe_block(self.description(), x, residual, next_norm=next_norm, out_format=out_format)
 
     def description(self) -> Routed:
-        weights = self.norm, self.plain_router, self.router.packed, self.bias
+        weights = self.norm, self.router.plain, self.router.packed, self.bias
         experts = _check_experts(self.experts).description()  # hooks come and go
         return Routed(*weights, experts, self.top_k, self.rule, self.eps, experts.backend)
 
@@ -215,9 +212,3 @@ def _check_experts(experts: object) -> MoE:
     else:
         return experts
     raise ValueError(f"experts has {extra}, which a block does not take; call rms_norm, route and the MoE")
-
-
-def _refresh_plain_router(block: MoEBlock, _: object) -> None:
-    """In place, so that a captured graph reads it."""
-    with torch.inference_mode():
-        block.plain_router.copy_(block.router.packed.unpack())

@@ -42,6 +42,7 @@ class PackedWeight:
     # These two spare an eager call from asking each tensor for its layout.
     signature: Hashable = field(init=False, default=None)
     tensors: tuple[torch.Tensor, ...] = field(init=False)  # all its memory, each with the experts first
+    _mirror: torch.Tensor | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         facts = (self.record.key, self.layout.name, *self.scale_range.rounded_up(), *self.shape)
@@ -73,6 +74,8 @@ class PackedWeight:
             for experts, parts, _ in _packed_pieces(q, self.layout, self.device):
                 for whole, part in zip(self.tensors, parts, strict=True):
                     whole[expert or 0 :][experts] = part
+            if self._mirror is not None:
+                self._mirror.copy_(self._values(self._mirror.dtype))
         _finish_writes(self.device)
         self.assume_range(scale_range)
 
@@ -120,6 +123,13 @@ class PackedWeight:
             return self
         return pack_weight(self.unpack().to(device))
 
+    def mirrored(self, dtype: torch.dtype) -> torch.Tensor:
+        """Its values as a plain tensor, which `update` rewrites until one of another dtype is asked for."""
+        if (mirror := self._mirror) is None or mirror.dtype != dtype:
+            object.__setattr__(self, "_mirror", mirror := self._values(dtype))
+            _finish_writes(self.device)
+        return mirror
+
     def expert(self, index: int) -> Weight:
         """One [N, K] matrix, which may share this weight's memory."""
         return self._joined(*(part[0] for part in self._plain(slice(index, index + 1))))
@@ -138,6 +148,10 @@ class PackedWeight:
     ) -> "PackedWeight":
         format, shape, layout, scale_range = _parsed(description)
         return cls(format, shape, layout, Storage(data, scales), row_tops, scale_range, global_scales)
+
+    def _values(self, dtype: torch.dtype) -> torch.Tensor:
+        plain = self.unpack()
+        return plain.to(dtype) if self.record.scale is None else plain.dequantize(dtype)
 
     def _plain(self, experts: slice) -> tuple[torch.Tensor, ...]:
         packed = Storage(*(part[experts] for part in self.storage))

@@ -89,6 +89,24 @@ class WeightHolder(torch.nn.Module):
             error_msgs.append(f"{prefix}{error}")
 
 
+class MirroredHolder(WeightHolder):
+    """Also has the weight as the tensor `plain`, which follows every load, update and cast."""
+
+    plain: torch.Tensor
+
+    def __init__(self, packed: PackedWeight, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        super().__init__(packed)
+
+    def _hold(self, packed: PackedWeight) -> None:
+        super()._hold(packed)
+        self.register_buffer("plain", packed.mirrored(self._dtype), persistent=False)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        self._dtype = fn(self.plain.new_empty(0)).dtype
+        return super()._apply(fn, recurse)
+
+
 def assigns(local_metadata: dict[str, Any]) -> bool:
     """Whether `load_state_dict` was given `assign=True`."""
     return bool(local_metadata.get("assign_to_params_buffers"))

@@ -161,7 +161,7 @@ class PagedAttention:
     def _absorbed_weights(self) -> tuple[torch.Tensor, ...]:
         """Keys and values are linear in the latent, so their matrices move to the query and the output."""
         module, linear = self.module, self.module.kv_b_proj
-        weight = linear.rounded if isinstance(linear, AbsorbedLinear) else linear.weight
+        weight = linear.matrix.plain if isinstance(linear, AbsorbedLinear) else linear.weight
         by_head = weight.view(module.num_heads, -1, module.kv_lora_rank)
         return by_head.tensor_split([module.qk_nope_head_dim], dim=1)
 

@@ -13,7 +13,7 @@ from moeyard.integrations.transformers.ambient import as_autocast, refusing_back
 from moeyard.integrations.transformers.interface import TENSOR_NAMES, Activation, Layout, packed_layer
 from moeyard.matmul.api import Activations, gemm, grouped_gemm
 from moeyard.matmul.weight import Weight, pack_weight
-from moeyard.moe.holder import WeightHolder
+from moeyard.moe.holder import MirroredHolder, WeightHolder
 from moeyard.quant.api import quantize
 from moeyard.runtime.arithmetic import ceil_div
 
@@ -150,13 +150,8 @@ class ExpandingLinear(PackedLinear):
 class AbsorbedLinear(ExpandingLinear):
     """A `kv_b_proj` that decoding takes apart. For that it has a copy, rounded to the model's dtype."""
 
-    rounded: torch.Tensor
+    matrix: MirroredHolder
 
     def __init__(self, original: torch.nn.Linear, weight: QuantizedTensor) -> None:
         super().__init__(original, weight)
-        self.register_buffer("rounded", weight.dequantize(original.weight.dtype), persistent=False)
-        self.register_load_state_dict_post_hook(AbsorbedLinear._round_again)
-
-    def _round_again(self, incompatible_keys: object) -> None:
-        with torch.inference_mode():  # or a model that was loaded in that mode could not be written
-            self.rounded.copy_(self.matrix.packed.unpack().dequantize())
+        self.matrix = MirroredHolder(self.matrix.packed, original.weight.dtype)

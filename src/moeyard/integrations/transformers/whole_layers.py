@@ -160,7 +160,7 @@ def _attention_block(module: Any, rope_table: torch.Tensor) -> MLABlock:
     norm, query_norm, kv_up = module.kv_a_layernorm, module.q_a_layernorm, module.kv_b_proj
     return MLABlock(
         _packed(module.q_a_proj if query_norm else module.q_proj, module.kv_a_proj_with_mqa),
-        kv_up.rounded if isinstance(kv_up, AbsorbedLinear) else kv_up.weight,
+        kv_up.matrix.plain if isinstance(kv_up, AbsorbedLinear) else kv_up.weight,
         _packed(module.o_proj),
         heads=module.num_heads,
         latent_norm=norm.weight,

@@ -101,8 +101,6 @@ class Blocks:
                     "leave layers out of MOEYARD_VLLM"
                 )
             routed.packed_router.update(router)
-            with torch.inference_mode():
-                routed.router.copy_(router)
 
 
 def check(layer: Any) -> None:
