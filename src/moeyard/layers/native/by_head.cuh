@@ -23,8 +23,7 @@ struct ByHeadParams {
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     gemm_by_head(const __grid_constant__ ByHeadParams p) {
-  const HeadOperands in = {p.a,      p.weights, p.token_stride, p.head_stride,
-                           p.tokens, p.heads,   p.token_step,   p.has_final_weights};
+  const HeadOperands in = HeadOperands::of(p);
   const HeadBlock block(blockIdx.x, p.heads);
   let_next_kernel_start();  // so that it fetches its weights meanwhile
   multiply_head</*kScarceRegisters=*/QUANTIZE != kNotAtAll>(

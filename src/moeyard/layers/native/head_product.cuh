@@ -26,6 +26,12 @@ struct HeadOperands {
   int heads;
   int token_step;          // from one of a block's tiles to its next
   bool has_final_weights;  // whether they may be read before the kernel ahead has ended
+
+  template <class Params>
+  DEVICE static HeadOperands of(const Params& p) {
+    return {p.a,      p.weights, p.token_stride, p.head_stride,
+            p.tokens, p.heads,   p.token_step,   p.has_final_weights};
+  }
 };
 
 // Blocks are numbered by columns first, then by head, and then by the tile that they start at.

@@ -186,8 +186,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const int product_blocks = gridDim.x - p.latent_blocks - p.rope_blocks;
   const int latent_block = blockIdx.x - product_blocks, rope_block = latent_block - p.latent_blocks;
   if (latent_block < 0) {
-    const HeadOperands in = {p.a,      p.weights, p.token_stride, p.head_stride,
-                             p.tokens, p.heads,   p.token_step,   p.has_final_weights};
+    const HeadOperands in = HeadOperands::of(p);
     const HeadBlock block(blockIdx.x, p.heads);
     multiply_head</*kScarceRegisters=*/false>(in, block, [&](i64 token, int column, const Vector& result) {
       if (token < p.tokens) p.out[(token * p.heads + block.head) * kOutVectors + column / 8] = result;

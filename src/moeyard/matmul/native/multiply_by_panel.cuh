@@ -154,7 +154,7 @@ constexpr bool kCanDecodeInPlace =
 // Without registers for a second set of fragments, the next panel's first blocks are decoded into those that
 // the last piece has finished with. It takes a stage before it releases one, so it needs a deeper ring.
 template <class Types, int kWidth>
-DEVICE void multiply_decoding_in_place(Ring& ring, int panels, const Reader& reader, int lane,
+DEVICE void multiply_decoding_in_place(Ring& ring, int panels, Place at, const Reader& reader,
                                        const Row (&rows)[2], float* sums) {
   constexpr int kPiece = kWidth / 2, kAhead = 2;  // tokens, and blocks
   float partial[kPiece / 2];
@@ -163,8 +163,7 @@ DEVICE void multiply_decoding_in_place(Ring& ring, int panels, const Reader& rea
   const auto decode = [&](int block) { decode_block(panel, block, rows, fragments[block]); };
   const auto add_piece = [&](int piece) {
     pin_registers(partial);
-#pragma unroll
-    for (int i = 0; i < kPiece / 2; ++i) sums[piece * kPiece / 2 + i] += partial[i];
+    PanelScales(panel, ring, at).add(partial, piece * kPiece, sums);  // which has no scales here
   };
   wait_for_stage(ring);
   panel.load(ring, 0, reader);
@@ -205,7 +204,7 @@ DEVICE void multiply_decoding_in_place(Ring& ring, int panels, const Reader& rea
     wgmma_wait<kAhead - 1>();
     decode(1), keep_here(fragments[1], panels < 0);
     wgmma_wait<0>();
-    release_stage(empty, lane);
+    release_stage(empty, at.lane);
     add_piece(1);
   } while (panels > 0);
 }
@@ -217,7 +216,7 @@ DEVICE void multiply_by_panel(Ring& ring, int panels, Place at, const Reader& re
   if constexpr (kWidth > 64 && !SCARCE_REGISTERS) {
     multiply_decoding_ahead<Types, kWidth>(ring, panels, at, reader, rows, sums);
   } else if constexpr (kPiecesOf<kWidth> == 2 && kCanDecodeInPlace) {
-    multiply_decoding_in_place<Types, kWidth>(ring, panels, reader, at.lane, rows[0], sums[0]);
+    multiply_decoding_in_place<Types, kWidth>(ring, panels, at, reader, rows[0], sums[0]);
   } else {
     multiply_then_add<Types, kWidth>(ring, panels, at, reader, rows, sums);
   }

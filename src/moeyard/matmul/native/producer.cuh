@@ -12,14 +12,14 @@ DEVICE void prefetch_weights(const Params& p, const Slice& slice, int lane) {
   for (int i = lane; i < panels * kTileStrips; i += 32) {
     const i64 panel =
         i64(weight_strip(p, tile, i % kTileStrips)) * p.weight_panels + slice.begin + i / kTileStrips;
-    bulk_prefetch_l2(p.weights + panel * kPanelBytes, kPanelBytes);
+    bulk_prefetch_l2(elements_at(p.weights, panel), kPanelBytes);
   }
   // The first panel waits for these few bytes too.
   if (lane < kTileStrips) {
     const i64 strip = weight_strip(p, tile, lane);
-    bulk_prefetch_l2(p.row_tops + strip * kStripRows, kStripRows);
+    bulk_prefetch_l2(row_tops_of(p.row_tops, strip), kStripRows);
     if constexpr (kScalesBeside) {
-      const float* scales = p.weight_scales + (strip * p.weight_panels + slice.begin) * SCALES_BESIDE_PANEL;
+      const float* scales = scales_at(p.weight_scales, strip * p.weight_panels + slice.begin);
       bulk_prefetch_l2(scales, (slice.end - slice.begin) * kBesideBytes);
     }
   }

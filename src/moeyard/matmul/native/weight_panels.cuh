@@ -3,6 +3,11 @@
 
 #include "tiles.cuh"
 
+// A place counts the panels of all strips, one strip after another.
+DEVICE const u8* elements_at(const u8* weights, u64 place) { return weights + place * kPanelBytes; }
+DEVICE const float* scales_at(const float* scales, u64 place) { return scales + place * SCALES_BESIDE_PANEL; }
+DEVICE const u8* row_tops_of(const u8* tops, u64 strip) { return tops + strip * kStripRows; }
+
 // Walks along K. One thread issues all of a ring's copies, and if it worked out each address anew, it could
 // not keep up with memory.
 class WeightPanels {
@@ -43,21 +48,15 @@ class WeightPanels {
   DEVICE void load_scales(const Ring& ring) const {
 #pragma unroll
     for (int strip = 0; strip < (kScalesBeside ? kTileStrips : 0); ++strip)
-      bulk_load(ring.strip_scales(strip), scales(strip), kBesideBytes, ring.full());
+      bulk_load(ring.strip_scales(strip), scales_at(p.weight_scales, places[strip]), kBesideBytes,
+                ring.full());
   }
 
  private:
-  DEVICE const u8* elements(int strip) const { return p.weights + u64(places[strip]) * kPanelBytes; }
-  DEVICE const float* scales(int strip) const {
-    return p.weight_scales + u64(places[strip]) * SCALES_BESIDE_PANEL;
-  }
-  DEVICE const u8* row_tops(int strip) const {
-    return p.row_tops + u64(weight_strip(p, tile, strip)) * kStripRows;
-  }
-
   DEVICE void load_elements(const Ring& ring, int strip) const {
     const auto copy = [&](int to, int from, int bytes) {
-      bulk_load(ring.strip(strip) + to, elements(strip) + from, bytes, ring.full(), p.weight_policy);
+      bulk_load(ring.strip(strip) + to, elements_at(p.weights, places[strip]) + from, bytes, ring.full(),
+                p.weight_policy);
     };
     if (kHasHalfPair && strip >= 2) {
       // Either half of a panel lands where the first would, so the consumers read every tile alike.
@@ -76,7 +75,8 @@ class WeightPanels {
     for (int strip = 0; strip < kTileStrips; ++strip) {
       const int rows = kHasHalfPair && strip >= 2 ? kStripRows / 2 : kStripRows;
       const int skipped = rows < kStripRows && tile.starts_halfway ? rows : 0;
-      bulk_load(ring.row_tops(strip), row_tops(strip) + skipped, rows, ring.full());
+      bulk_load(ring.row_tops(strip), row_tops_of(p.row_tops, weight_strip(p, tile, strip)) + skipped, rows,
+                ring.full());
     }
   }
 
