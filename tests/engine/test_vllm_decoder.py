@@ -1,6 +1,7 @@
 """The part `layers` in a whole model with no engine around it, which lets a CPU take a graph's steps."""
 
 import copy
+import functools
 import importlib
 import random
 
@@ -249,6 +250,48 @@ def test_an_eager_step_is_vllms_once_something_is_replaced(load, calls, replaced
         norm.weight.data = values.bfloat16()
     assert_matches(model, scored(stepper, *STEPS))
     assert not calls
+
+
+@pytest.mark.parametrize("changed", ["the model", "a class", "every module"])
+def test_an_eager_step_is_vllms_once_other_code_would_run(load, calls, monkeypatch, request, changed):
+    stepper, seen = load(random_model("deepseek_v3")), []
+    owner = stepper.model.model if changed == "the model" else type(stepper.model.model.layers[0].mlp)
+    if changed == "every module":
+        request.addfinalizer(
+            torch.nn.modules.module.register_module_forward_hook(lambda *_: seen.append(1)).remove
+        )
+    else:
+        forward = owner.forward
+        noting = functools.wraps(forward)(lambda *args, **kwargs: seen.append(1) or forward(*args, **kwargs))
+        monkeypatch.setattr(owner, "forward", noting)
+    stepper.step([[1], [2]])
+    assert seen and not calls
+
+
+PACKED = [
+    "lm_head.weight",
+    "model.layers.1.self_attn.o_proj.weight",
+    "model.layers.1.mlp.experts.routed_experts.w2_weight",
+]
+
+
+def test_arithmetic_on_a_packed_16_bit_weight_is_honoured(load, calls):
+    model = random_model("deepseek_v3")
+    stepper = load(model, speculative_config=None)
+    for name in PACKED:
+        stepper.model.get_parameter(name).data.mul_(-2)
+        model.get_parameter(name.replace("routed_experts.w2_weight", "down_proj")).data.mul_(-2)
+    assert_matches(model, scored(stepper, *[([1, 1, 1], 0)] * 6))
+    assert len(calls) == 18
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_a_packed_weight_that_is_replaced_is_refused(load, name):
+    stepper = load(random_model("deepseek_v3"), speculative_config=None)
+    weight = stepper.model.get_parameter(name)
+    weight.data = weight.data.clone()
+    with pytest.raises(RuntimeError, match="has packed was replaced"):
+        scored(stepper, ([1, 1], 0))
 
 
 def test_the_warm_up_runs_each_kind_of_layer_and_leaves_the_cache_alone(load, calls):

@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import functools
 
 import pytest
 import torch
@@ -160,6 +161,27 @@ def test_a_change_to_attention_after_patching_is_honoured(tiny_model, change, de
     ):
         assert typical_error(stepwise_logits(patched, *inputs, prefill=5), expected) < FP16_LIMIT
     assert typical_error(unchanged, expected) > 10 * FP16_LIMIT and bool(decodes) == is_seen
+
+
+@pytest.mark.parametrize("changed", ["a wrapped method", "sdpa"])
+def test_a_change_to_transformers_own_code_is_honoured(tiny_model, monkeypatch, changed, decodes):
+    model, inputs = tiny_model("deepseek_v3", attn_implementation="sdpa"), batch("cpu", 12)
+    patched = patch(copy.deepcopy(model), experts=None)
+    kind, registered = type(model.model.layers[0].self_attn), transformers.AttentionInterface._global_mapping
+    original = registered["sdpa"] if changed == "sdpa" else kind.expand_kv
+
+    @functools.wraps(original)
+    def negating(module, first, *others, **options):
+        return original(module, -first, *others, **options)
+
+    if changed == "sdpa":
+        monkeypatch.setitem(registered, "sdpa", negating)
+    else:
+        monkeypatch.setattr(kind, "expand_kv", negating)
+    expected = stepwise_logits(model, *inputs, prefill=5)
+    with pytest.warns(RuntimeWarning, match="stays with transformers"):
+        assert typical_error(stepwise_logits(patched, *inputs, prefill=5), expected) < FP16_LIMIT
+    assert not decodes
 
 
 def test_a_mask_that_adds_a_bias_is_honoured(tiny_model):

@@ -5,16 +5,13 @@ from typing import Any
 
 import torch
 from transformers.cache_utils import DynamicLayer, StaticLayer
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from moeyard.attention.cache.api import mla_append
 from moeyard.attention.decode.api import mla_decode
+from moeyard.integrations.as_built import is_from
 from moeyard.integrations.transformers.ambient import refusing_backward, why_mixed_precision
-from moeyard.integrations.transformers.changes import (
-    is_from,
-    why_changed,
-    why_not_as_built,
-    why_not_plain_linear,
-)
+from moeyard.integrations.transformers.changes import why_changed, why_not_as_built, why_not_plain_linear
 from moeyard.integrations.transformers.latent_cache import (
     LatentLayer,
     PagedLatentLayer,
@@ -92,6 +89,8 @@ class PagedAttention:
             return "the attention module's own code has been replaced"
         if not (name := module.config._attn_implementation or "eager").startswith(_PLAIN_ATTENTIONS):
             return f"the attention implementation is {name!r}"
+        if "/" not in name and not is_from(ALL_ATTENTION_FUNCTIONS.get(name), "transformers"):
+            return f"another function is registered as the attention {name!r}"
         if module.training and module.attention_dropout:
             return "the model is in training, with attention dropout"
         if mask is not None and mask.dim() == 4 and mask.is_floating_point():

@@ -3,7 +3,8 @@
 from typing import Any
 
 import torch
-from torch.nn.modules import module as torch_module
+
+from moeyard.integrations.as_built import has_global_hooks, is_from
 
 
 def why_changed(module: Any, library: str, methods: tuple[str, ...] = ("forward",)) -> str | None:
@@ -30,18 +31,13 @@ def why_not_as_built(module: Any, library: str) -> str | None:
     """Why a linear layer's result may be more than the product with its weight."""
     if reason := why_changed(module, library) or why_hooked(module):
         return reason
-    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+    if has_global_hooks():
         return "is watched by a global hook"
     return None if module.bias is None else "has a bias"
 
 
 def why_hooked(module: torch.nn.Module) -> str | None:
     return "has a forward hook" if module._forward_hooks or module._forward_pre_hooks else None
-
-
-def is_from(method: object, library: str) -> bool:
-    """A method that a class does not have is not changed."""
-    return method is None or str(getattr(method, "__module__", "")).startswith(f"{library}.")
 
 
 def _name_of(module: object) -> str:

@@ -14,7 +14,8 @@ from moeyard.checkpoints.contents import owners_of
 from moeyard.checkpoints.experts import ExpertWeights, interleaved
 from moeyard.checkpoints.joining import deinterleaved
 from moeyard.checkpoints.rounding import values_of
-from moeyard.integrations.transformers.changes import is_from, why_changed, why_hooked
+from moeyard.integrations.as_built import is_from
+from moeyard.integrations.transformers.changes import why_changed, why_hooked
 from moeyard.matmul.weight import pack_weight
 from moeyard.moe.layer import MoE
 from moeyard.moe.spec import activation_named

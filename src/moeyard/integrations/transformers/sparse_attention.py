@@ -12,9 +12,9 @@ from moeyard.attention.cache.layouts import FP8, FP8_LARGEST
 from moeyard.attention.indexer.api import top_k
 from moeyard.attention.indexer.arguments import MOST_K
 from moeyard.attention.sparse.api import sparse_mla
+from moeyard.integrations.as_built import is_from
 from moeyard.integrations.transformers.ambient import refusing_backward, why_mixed_precision
 from moeyard.integrations.transformers.attention import PagedAttention, warn_unserved
-from moeyard.integrations.transformers.changes import is_from
 from moeyard.integrations.transformers.reading import (
     argument_names,
     cache_among,

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.nn.modules import module as torch_module
 
 from moeyard.checkpoints.families import MOST_WHOLE_LAYER_REQUESTS, WHOLE_LAYER_TYPES
 from moeyard.checkpoints.joining import join_rows
+from moeyard.integrations.as_built import has_global_hooks
 from moeyard.integrations.transformers.attention import PagedAttention
 from moeyard.integrations.transformers.changes import why_changed, why_hooked, why_not_plain_linear
 from moeyard.integrations.transformers.latent_cache import StaticLatentLayer, pages_of
@@ -93,7 +93,7 @@ def _is_as_built(model: Any) -> bool:
         return False
     inner = model.model
     return (
-        not (torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+        not has_global_hooks()
         and not torch.is_autocast_enabled(model.device.type)
         and len(inner.layers) == model.config.num_hidden_layers
         and getattr(inner.rotary_emb, "rope_type", None) in _FIXED_ROPES

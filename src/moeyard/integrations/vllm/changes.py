@@ -1,12 +1,13 @@
 """Notices what a program changes in vLLM's modules between steps, which the blocks would not see."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from vllm.model_executor.parameter import ModelWeightParameter
 
+from moeyard.integrations.as_built import has_global_hooks, is_from
 from moeyard.integrations.vllm.serving import decline_if
 
 
@@ -54,10 +55,22 @@ class Writes:
         return sum(map(_count_of, self._aliases))
 
 
+def why_hooked(modules: Sequence[torch.nn.Module]) -> str | None:
+    """Why calling them would run more than their makers' code."""
+    for module in modules:
+        if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+            return "a module has a hook"
+    for kind in {type(module) for module in modules}:
+        if not any(is_from(kind.forward, library) for library in ("vllm", "torch", "moeyard")):
+            return f"{kind.__name__} has another forward than vLLM's"
+    return "torch has a hook on every module" if has_global_hooks() else None
+
+
 def places(modules: Iterable[torch.nn.Module]) -> list[int]:
-    """Differs once one of them has another child, or a parameter in other memory."""
+    """Differs once one of them has another child, another parameter, or a parameter in other memory."""
     found: list[int] = []
     for module in modules:
         found += map(id, module._modules.values())
-        found += (each.data_ptr() for each in module._parameters.values() if each is not None)
+        for parameter in module._parameters.values():
+            found += () if parameter is None else (id(parameter), parameter.data_ptr())
     return found

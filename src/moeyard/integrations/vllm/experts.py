@@ -176,6 +176,8 @@ class MoeyardMoEMethod(FusedMoEMethodBase):
         shared_experts_input: torch.Tensor | None = None,
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        for matrix in (self._gate_up, self._down):
+            matrix.check_held(layer)
         rows = self.expected_rows(len(x))
         return self.experts_for(rows)(
             x, topk_ids, topk_weights, out=out, expert_map=layer.expert_map, expected_rows=rows

@@ -16,6 +16,7 @@ from moeyard.integrations.vllm import linear
 class MoeyardHeadMethod(linear.MoeyardLinearMethod):
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         """The head lies outside vLLM's compiled graph, so it needs no operator."""
+        self.matrix.check_held(layer)
         return self.multiply(x, bias)
 
 

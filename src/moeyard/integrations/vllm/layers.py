@@ -22,6 +22,7 @@ from vllm.sequence import IntermediateTensors
 
 from moeyard import DecoderLayer, rms_norm
 from moeyard.formats.numbers import HALF_FORMATS
+from moeyard.integrations.as_built import is_from
 from moeyard.integrations.vllm import blocks, changes, head
 from moeyard.integrations.vllm.attention import DecodeMetadata
 from moeyard.integrations.vllm.schemes import check_weights_can_be_packed
@@ -96,6 +97,10 @@ def _check_engine(config: Any, model: Any) -> None:
     )
 
 
+def _why_own_forward(model: Any) -> str | None:
+    return None if is_from(model.forward, "vllm") else "the model has another forward than vLLM's"
+
+
 @functools.cache
 def _hook(model_class: Any) -> None:
     model_class.process_weights_after_loading = refresh  # vLLM calls it last in every reload
@@ -122,7 +127,7 @@ class Decoder:
         blocks.check_norms(*norms)
         self._first_norm = norms[0]
         self._replaced = list({module for each in (*theirs, norms[-1]) for module in each.modules()})
-        if reason := self.why_idle():
+        if reason := self.why_idle() or _why_own_forward(model):
             raise Declined(reason)
 
         all_reduce = (
@@ -160,10 +165,7 @@ class Decoder:
             return "CUDA graphs are only piecewise"
         if self._config.kv_transfer_config and not has_graphs(self._config):
             return "a KV connector follows each layer"  # which it does in no full graph
-        for module in self._replaced:
-            if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
-                return "a module has a hook"
-        return None
+        return changes.why_hooked(self._replaced)
 
     def layers_for(self, tokens: int) -> list[DecoderLayer]:
         return self._layers[tokens > MOST_16_BIT_ROWS]
@@ -179,8 +181,9 @@ class Decoder:
         """What the model returns, or None if the step is vLLM's."""
         if (steps := self._steps(len(positions))) is None:
             return None
-        if self._places_in(model) != self._places:
-            _logger.warning_once("moeyard's part layers is idle: a module or a parameter has been replaced.")
+        is_moved = self._places_in(model) != self._places
+        if reason := "a module or a parameter has been replaced" if is_moved else _why_own_forward(model):
+            _logger.warning_once("moeyard's part layers is idle: %s.", reason)
             return None
         if not get_pp_group().is_first_rank:
             x, residual = self.first_norm(

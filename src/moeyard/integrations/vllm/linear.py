@@ -18,7 +18,7 @@ from vllm.utils.torch_utils import direct_register_custom_op
 
 from moeyard import PackedWeight, gemm, quantize
 from moeyard.formats.numbers import HALF_FORMATS, MX_BLOCK
-from moeyard.integrations.vllm.matrix import Matrix, checked, join_rows, rounded_rows, with_columns
+from moeyard.integrations.vllm.matrix import REPLACED, Matrix, checked, join_rows, rounded_rows, with_columns
 from moeyard.integrations.vllm.schemes import scheme_of
 from moeyard.integrations.vllm.serving import Serving
 from moeyard.integrations.vllm.storage import Scheme
@@ -164,7 +164,9 @@ def _loader(layer: Any, scheme: Scheme, name: str, original: Any, repeats: int, 
 
 
 def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, width: int) -> torch.Tensor:
-    return _by_address[weight.data_ptr()].multiply(x, bias)
+    if (method := _by_address.get(weight.data_ptr())) is None:
+        raise RuntimeError(REPLACED)
+    return method.multiply(x, bias)
 
 
 def _empty_result(

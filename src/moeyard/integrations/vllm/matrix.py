@@ -16,6 +16,7 @@ from moeyard.matmul.scale_range import ScaleRange
 from moeyard.matmul.weight import Weight
 from moeyard.runtime.arithmetic import round_up
 
+REPLACED = "a weight that moeyard has packed was replaced; load new weights with vLLM's reload_weights"
 # vLLM looks for a `weight`, and takes one of bytes as opaque.
 _PACKED_NAMES = ("weight", "packed_scales", "row_tops", "global_scales")
 
@@ -81,10 +82,18 @@ class Matrix:
             if hasattr(layer, self._prefix + name):
                 delattr(layer, self._prefix + name)
         # As parameters they are counted as weights, and load balancing moves their experts between ranks.
-        for name, tensor in zip(_PACKED_NAMES, packed.tensors, strict=False):
+        data, *others = packed.tensors
+        if packed.record.scale is None:  # so that arithmetic on each value does what it would unpacked
+            data = data.view(packed.record.data_dtype)
+        for name, tensor in zip(_PACKED_NAMES, (data, *others), strict=False):
             if tensor.numel():
                 layer.register_parameter(self._prefix + name, torch.nn.Parameter(tensor, requires_grad=False))
         return packed
+
+    def check_held(self, layer: Any) -> None:
+        assert self.packed is not None
+        if layer._parameters[f"{self._prefix}weight"].data_ptr() != self.packed.storage.data.data_ptr():
+            raise RuntimeError(REPLACED)
 
     def _for_each_row(self, scalars: torch.Tensor, experts: torch.Size) -> torch.Tensor:
         by_part = scalars.reshape(*experts, len(self._parts), 1)
