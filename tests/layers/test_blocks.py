@@ -245,7 +245,7 @@ def test_a_state_dict_carries_every_weight(device):
     assert same_bits([second(*call), copy.deepcopy(first)(*call)], [first(*call)] * 2)
 
 
-@pytest.mark.parametrize("way", ["update", "its own state", "the block's state", "assigned"])
+@pytest.mark.parametrize("way", ["update", "its own state", "the block's state", "assigned", "set"])
 def test_both_forms_of_the_router_follow_a_change(device, way):
     """The norm's kernel reads the plain one at a few tokens, and a GEMM the packed one at more."""
     block, other = (LayerWeights.random(SMALL, device).layer().feed_forward for _ in range(2))
@@ -253,13 +253,64 @@ def test_both_forms_of_the_router_follow_a_change(device, way):
     before, new = block.description().router, other.router.packed.unpack()
     if way == "update":
         block.router.packed.update(new.cpu())
+    elif way == "set":
+        block.router.packed = my.pack_weight(new)
     elif way == "its own state":
         block.router.load_state_dict(other.router.state_dict())
     else:
         block.load_state_dict(other.state_dict(), assign=way == "assigned")
     after = block.description()
     assert torch.equal(after.router, new) and torch.equal(after.packed_router.unpack(), new)
-    assert (after.router is before) == (way != "assigned")  # as a captured graph needs
+    assert (after.router is before) == (way not in ("assigned", "set"))  # as a captured graph needs
+
+
+def small_moe_block(device, dtype=torch.bfloat16, **options):
+    generator = torch.Generator().manual_seed(0)
+    shapes = (HIDDEN,), (8, HIDDEN), (8, 64, HIDDEN), (8, HIDDEN, 32)
+    norm, router, *experts = (
+        torch.randn(each, generator=generator).div(8).to(device, dtype) for each in shapes
+    )
+    return my.MoEBlock(
+        norm, router, my.MoE(*map(my.pack_weight, experts)), **{"top_k": 2, "groups": 2} | options
+    )
+
+
+def test_an_assigned_state_brings_its_dtype(device):
+    block, other = small_moe_block(device), small_moe_block(device, torch.float16)
+    rows = [each.half() for each in random_rows(2, 3, HIDDEN, device=device)]
+    block.norm = other.norm
+    with pytest.raises(TypeError, match="router"):
+        block(*rows)
+    block.load_state_dict(other.state_dict(), assign=True)
+    assert same_bits(block(*rows), other(*rows))
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("top_k", 3, 9),
+        ("scoring", "sigmoid", "best"),
+        ("top_groups", 1, 3),
+        ("normalize", False, None),
+        ("scale", 2.5, "2"),
+    ],
+)
+def test_an_option_set_later_is_honoured_or_refused(device, name, good, bad):
+    block, rows = small_moe_block(device), random_rows(2, 9, HIDDEN, device=device)
+    before = block(*rows)
+    setattr(block, name, good)
+    assert same_bits(block(*rows), small_moe_block(device, **{name: good})(*rows))
+    assert not same_bits(block(*rows), before)
+    if bad is not None:
+        setattr(block, name, bad)
+        with pytest.raises((TypeError, ValueError), match=name):
+            block(*rows)
+
+
+def test_a_functional_call_with_other_packed_weights_is_refused(device):
+    block, rows = small_moe_block(device), random_rows(2, 3, HIDDEN, device=device)
+    with pytest.raises(AttributeError, match="data is packed"):
+        torch.func.functional_call(block, block.state_dict(), tuple(rows))
 
 
 @pytest.mark.parametrize("state", AMBIENT_STATES)

@@ -16,7 +16,7 @@ from moeyard.moe.holder import MirroredHolder
 from moeyard.moe.layer import MoE
 from moeyard.moe.spec import MAX_TOP_K, RoutingRule, SortedRows
 from moeyard.runtime.arithmetic import ceil_div
-from moeyard.runtime.checks import check_int, check_limit, check_tensor
+from moeyard.runtime.checks import check_int, check_limit, check_number, check_tensor
 from moeyard.runtime.ops import imported_on_use, op
 from moeyard.runtime.plan import Plan
 
@@ -34,7 +34,7 @@ class Routed(NamedTuple):
     bias: torch.Tensor | None
     experts: Experts
     top_k: int
-    rule: tuple[Any, ...]  # the fields of a RoutingRule
+    rule: tuple[Any, ...]  # the options of `route`, in the order of a RoutingRule's fields
     eps: float
     backend: str | None  # in place of that of `experts`
 
@@ -57,6 +57,7 @@ def moe_block(
 ) -> tuple[Any, torch.Tensor]:
     """A call of a block. `MoEBlock.forward` describes the arguments."""
     check_call(block.norm, x, residual, next_norm, out_format)
+    rule = _checked_routing(block)
     plan.has_final_weights = True
     experts, backend = block.experts._replace(backend=block.backend), block.backend
     all_experts, shared_weights = experts.weights[1].shape[0], experts.weights[2:]
@@ -71,10 +72,22 @@ def moe_block(
     # The routed GEMMs learn their experts too late to prefetch. So each GEMM of a separate shared expert
     # comes right after a small kernel, and fetches its weights while that one leaves the memory idle.
     inner = steps.gated(normed.rows, shared_weights[0], None, steps.options) if shared_weights else None
-    placed, weights = _route_and_sort(plan, block, steps, normed.rows, logits, expected_rows)
+    placed, weights = _route_and_sort(plan, block, rule, steps, normed.rows, logits, expected_rows)
     addend = None if inner is None else plan.add(gemm, inner, shared_weights[1], **steps.options)
     terms = WeightedSum(steps.multiply(placed, expected_rows), placed.positions, weights, addend)
     return finish(plan, terms, normed.summed, next_norm, block.eps, out_format, backend)
+
+
+def _checked_routing(block: Routed) -> RoutingRule:
+    """A block's attributes may have been set since it was built."""
+    check_tensor("router", block.router, shape=("experts", len(block.norm)), dtypes=[block.norm.dtype])
+    routed, (all_experts, hidden, _) = len(block.router), block.experts.weights[1].shape
+    check_tensor("norm", block.norm, shape=(hidden,))
+    check_int("the count of experts", all_experts, least=routed)
+    scoring, *others = block.rule
+    rule = checked_rule(routed, block.top_k, scoring, block.bias, *others)
+    check_int("top_k + stacked_shared", block.top_k + all_experts - routed, least=1, most=MAX_TOP_K)
+    return rule
 
 
 def _norm_and_logits(
@@ -98,11 +111,17 @@ def _norm_and_logits(
 
 
 def _route_and_sort(
-    plan: Plan, block: Routed, steps: LayerSteps, rows: Activations, logits: torch.Tensor, expected_rows: int
+    plan: Plan,
+    block: Routed,
+    rule: RoutingRule,
+    steps: LayerSteps,
+    rows: Activations,
+    logits: torch.Tensor,
+    expected_rows: int,
 ) -> tuple[SortedRows, torch.Tensor]:
     """The sorted rows, and each token's weights. Its last slots are the stacked shared experts'."""
     (tokens, routed), all_experts = logits.shape, block.experts.weights[1].shape[0]
-    rule, shared = RoutingRule(*block.rule), all_experts - routed
+    shared = all_experts - routed
     bias = None if block.bias is None else plan.contiguous(block.bias)
     shape, is_native = (tokens, block.top_k + shared), steps.backend == "native" and tokens > 0
     if is_native:
@@ -169,11 +188,11 @@ class MoEBlock(Block):
         check_int("stacked_shared", stacked_shared, least=0, most=experts.experts - 1)
         routed = experts.experts - stacked_shared
         check_tensor("router", router, shape=(routed, experts.hidden), dtypes=[norm.dtype], device=device)
-        rule = checked_rule(routed, top_k, scoring, bias, groups, top_groups, normalize, scale)
-        check_int("top_k + stacked_shared", top_k + stacked_shared, least=1, most=MAX_TOP_K)
         self.hold(norm=norm, bias=None if bias is None else check_tensor("bias", bias, device=device))
         self.router, self.experts = MirroredHolder(pack_weight(router), router.dtype), experts
-        self.top_k, self.rule, self.eps = top_k, tuple(vars(rule).values()), checked_eps(eps)
+        self.top_k, self.scoring, self.groups, self.top_groups = top_k, scoring, groups, top_groups
+        self.normalize, self.scale, self.eps = bool(normalize), check_number("scale", scale), checked_eps(eps)
+        _checked_routing(self.description())
 
     @property
     def backend(self) -> str | None:
@@ -196,7 +215,8 @@ class MoEBlock(Block):
     def description(self) -> Routed:
         weights = self.norm, self.router.plain, self.router.packed, self.bias
         experts = _check_experts(self.experts).description()  # hooks come and go
-        return Routed(*weights, experts, self.top_k, self.rule, self.eps, experts.backend)
+        rule = self.scoring, self.groups, self.top_groups, self.normalize, self.scale
+        return Routed(*weights, experts, self.top_k, rule, self.eps, experts.backend)
 
 
 def _check_experts(experts: object) -> MoE:

@@ -9,6 +9,7 @@ from moeyard.formats.tensor import QuantizedTensor
 from moeyard.matmul.weight import PackedWeight, Weight, pack_weight
 from moeyard.runtime.checks import HALF_DTYPES, check_tensor
 
+_STORED_NAMES = ("data", "scales", "global_scale")
 _BUFFERS = ("packed_data", "packed_scales", "packed_row_tops", "packed_global_scales")
 
 
@@ -19,9 +20,19 @@ class WeightHolder(torch.nn.Module):
     moving the module repacks. Casting the module leaves the weight as it is, a 16-bit one too.
     """
 
+    packed: PackedWeight
+
     def __init__(self, packed: PackedWeight) -> None:
         super().__init__()
         self._hold(packed)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _STORED_NAMES:  # as `torch.func.functional_call` does with a state_dict
+            raise AttributeError(f"{name} is packed, and cannot be replaced; use load_state_dict")
+        if name == "packed":
+            self._hold(value)
+        else:
+            super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         return repr(self.packed)
@@ -38,12 +49,11 @@ class WeightHolder(torch.nn.Module):
         return plain
 
     def _stored_names(self) -> tuple[str, ...]:
-        if (record := self.packed.record).scale is None:
-            return ("data",)
-        return ("data", "scales", "global_scale") if record.has_global_scale else ("data", "scales")
+        record = self.packed.record
+        return _STORED_NAMES[: 1 if record.scale is None else 2 + record.has_global_scale]
 
     def _hold(self, packed: PackedWeight) -> None:
-        self.packed = packed
+        super().__setattr__("packed", packed)  # type: ignore[arg-type]
         for name, tensor in zip(_BUFFERS, packed.tensors, strict=False):
             self.register_buffer(name, tensor, persistent=False)
 
@@ -99,6 +109,12 @@ class MirroredHolder(WeightHolder):
         super().__init__(packed)
 
     def _hold(self, packed: PackedWeight) -> None:
+        if (
+            hasattr(self, "packed")
+            and packed.record is not self.packed.record
+            and packed.record.scale is None
+        ):
+            self._dtype = packed.record.data_dtype  # an assigned tensor brings its dtype, as in any module
         super()._hold(packed)
         self.register_buffer("plain", packed.mirrored(self._dtype), persistent=False)
 
