@@ -91,6 +91,8 @@ class Matrix:
         return packed
 
     def check_held(self, layer: Any) -> None:
+        if torch.compiler.is_compiling():  # a traced tensor has no address; vLLM traces experts only on CPUs
+            return
         assert self.packed is not None
         if layer._parameters[f"{self._prefix}weight"].data_ptr() != self.packed.storage.data.data_ptr():
             raise RuntimeError(REPLACED)
