@@ -11,7 +11,7 @@ import torch
 
 from moeyard.bench.timing import Calls, cold_clones, cold_copies
 from moeyard.formats.encode import encode
-from moeyard.formats.tensor import QuantizedTensor
+from moeyard.formats.tensor import QuantizedTensor, values_of
 from moeyard.matmul.api import Activations
 from moeyard.runtime.arithmetic import round_up
 
@@ -127,9 +127,7 @@ class DeepGemmGrouped:
 
 def cublas_calls(a: Activations, w: Activations) -> Calls:
     """Both operands in bf16."""
-    tokens, weights = (
-        x.bfloat16() if isinstance(x, torch.Tensor) else x.dequantize(torch.bfloat16) for x in (a, w)
-    )
+    tokens, weights = (values_of(x, torch.bfloat16) for x in (a, w))
     out = tokens.new_empty(len(tokens), len(weights))
     return [functools.partial(torch.mm, tokens, each.T, out=out) for each in cold_clones(weights)]
 

@@ -14,6 +14,7 @@ from moeyard.bench.sizes import check_fits
 from moeyard.bench.timing import capture, cold_copies, floor_us, time_in_turns
 from moeyard.bench.vllm.presets import MODELS, Case
 from moeyard.formats.numbers import formats_for
+from moeyard.formats.tensor import values_of
 from moeyard.layers.attention import mla_block
 from moeyard.layers.decoder import DecoderLayer
 from moeyard.layers.moe import Routed, moe_block
@@ -22,7 +23,6 @@ from moeyard.layers.samples import ATTENTION_LIMIT, FP8_ATTENTION_LIMIT
 from moeyard.layers.synthetic import SMALL, Batch, LayerSizes, LayerWeights, random_rows
 from moeyard.matmul.api import Activations
 from moeyard.moe.api import route
-from moeyard.moe.samples import values_of
 from moeyard.runtime.accuracy import worst_row_error
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.checks import check_choice

@@ -16,7 +16,7 @@ from moeyard.bench.timing import Calls, floor_us
 from moeyard.checkpoints.experts import interleaved
 from moeyard.ep.config import EPConfig
 from moeyard.formats.numbers import MX_BLOCK, format_named
-from moeyard.formats.tensor import QuantizedTensor
+from moeyard.formats.tensor import QuantizedTensor, values_of
 from moeyard.matmul.samples import in_format, offsets_of
 from moeyard.matmul.weight import MAX_EXPERTS
 from moeyard.moe import stages
@@ -28,7 +28,6 @@ from moeyard.moe.samples import (
     over_local_ranks,
     part_of,
     random_routing,
-    values_of,
 )
 from moeyard.moe.spec import MAX_TOP_K
 from moeyard.runtime.accuracy import worst_row_error

@@ -18,7 +18,7 @@ from moeyard.ep.batch import Dispatched
 from moeyard.ep.config import EPConfig
 from moeyard.ep.peers import from_every_rank, machine_name
 from moeyard.ep.reference import saturating_cast
-from moeyard.formats.tensor import QuantizedTensor
+from moeyard.formats.tensor import values_of
 
 
 @dataclass
@@ -94,7 +94,7 @@ def run_experts(ep: ExpertParallel, got: Dispatched, held: torch.Tensor | None =
     def gain_of(slots: torch.Tensor) -> torch.Tensor:
         return expert_gain(slots if held is None else held.flatten()[slots % held.numel()], config)
 
-    x = got.tokens.dequantize() if isinstance(got.tokens, QuantizedTensor) else got.tokens.float()
+    x = values_of(got.tokens, torch.float32)
     rows = torch.arange(x.shape[-2], device=ep.device)
     if got.counts is not None:
         gain = gain_of(torch.arange(local, device=ep.device)[:, None] + ep.rank * local)

@@ -22,7 +22,7 @@ from moeyard.ep.ranks import (
     run_experts,
 )
 from moeyard.formats.encode import encode
-from moeyard.formats.tensor import QuantizedTensor
+from moeyard.formats.tensor import values_of
 from moeyard.runtime.accuracy import Check, worst_row_error
 from moeyard.runtime.backends import BackendError
 
@@ -80,7 +80,7 @@ def exact_output(config: EPConfig, batch: Batch) -> torch.Tensor:
     x = batch.x
     if isinstance(x, torch.Tensor) and config.dispatch_format:
         x = encode(x, config.dispatch_format)
-    x = x.dequantize(torch.float64) if isinstance(x, QuantizedTensor) else x.double()
+    x = values_of(x, torch.float64)
     is_valid = (batch.ids >= 0) & (batch.ids < config.num_experts)
     gains = torch.where(is_valid, batch.weights.double() * expert_gain(batch.ids, config), 0)
     return x * gains.sum(1, keepdim=True)

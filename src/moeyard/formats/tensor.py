@@ -145,6 +145,10 @@ def record_of(x: torch.Tensor | QuantizedTensor) -> Format:
     return x.record if isinstance(x, QuantizedTensor) else ALL_FORMATS[HALF_FORMATS[x.dtype]]
 
 
+def values_of(x: torch.Tensor | QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
+    return x.dequantize(dtype) if isinstance(x, QuantizedTensor) else x.to(dtype)
+
+
 def check_fits(argument: str, shape: Sequence[int], format: Format) -> None:
     """Refuses a shape, in elements, that the format's blocks cannot cover."""
     if format.block_rows > 1 and len(shape) < 2:

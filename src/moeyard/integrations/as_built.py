@@ -2,7 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch.nn.modules import module as torch_module
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def has_global_hooks() -> bool:

@@ -10,13 +10,13 @@ import torch
 from moeyard.attention.cache.samples import dequantize_656
 from moeyard.formats.elements import E4M3
 from moeyard.formats.encode import encode
-from moeyard.formats.tensor import QuantizedTensor
+from moeyard.formats.tensor import QuantizedTensor, values_of
 from moeyard.layers.mlp import MLPBlock
 from moeyard.layers.rope import rope_table
 from moeyard.layers.synthetic import SMALL, Batch, LayerWeights, empty_cache, random_norm, random_rows
 from moeyard.matmul.api import Activations
 from moeyard.matmul.weight import Weight, pack_weight
-from moeyard.moe.samples import FP8_LAYER_LIMIT, LAYER_LIMIT, Experts, exact_route, exact_swiglu, values_of
+from moeyard.moe.samples import FP8_LAYER_LIMIT, LAYER_LIMIT, Experts, exact_route, exact_swiglu
 from moeyard.runtime.accuracy import ROUNDING_LIMIT, worst_row_error
 from moeyard.runtime.ops import Error, Sample
 

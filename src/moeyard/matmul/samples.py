@@ -10,7 +10,7 @@ import torch
 from moeyard.formats.elements import FP32
 from moeyard.formats.encode import encode
 from moeyard.formats.numbers import ALL_FORMATS, HALF_FORMATS, formats_for, partners_of
-from moeyard.formats.tensor import QuantizedTensor
+from moeyard.formats.tensor import QuantizedTensor, values_of
 from moeyard.matmul.api import Activations, grouped_gemm
 from moeyard.matmul.weight import pack_weight
 from moeyard.runtime.accuracy import ROUNDING_LIMIT, worst_row_error
@@ -56,9 +56,7 @@ def product_error(
     out: torch.Tensor, a: Activations, w: Activations, bias: torch.Tensor | None = None
 ) -> float:
     """The worst row's distance from `a @ w.T + bias` in float64."""
-    rows, weights = (
-        x.double() if isinstance(x, torch.Tensor) else x.dequantize(torch.float64) for x in (a, w)
-    )
+    rows, weights = (values_of(x, torch.float64) for x in (a, w))
     expected = rows @ weights.T + (0 if bias is None else bias.double())
     without_cancelling = (rows.square() @ weights.square().T).nan_to_num(0, 0).sum(-1).sqrt()
     return worst_row_error(out, expected, least_norm=without_cancelling)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from moeyard.formats.numbers import ALL_FORMATS, Format, format_named
-from moeyard.formats.tensor import QuantizedTensor, record_of
+from moeyard.formats.tensor import QuantizedTensor, record_of, values_of
 from moeyard.matmul import captured
 from moeyard.matmul.layouts import LAYOUTS, Layout, Storage, layout_for
 from moeyard.matmul.scale_range import ScaleRange, measure_scales
@@ -75,7 +75,7 @@ class PackedWeight:
                 for whole, part in zip(self.tensors, parts, strict=True):
                     whole[expert or 0 :][experts] = part
             if self._mirror is not None:
-                self._mirror.copy_(self._values(self._mirror.dtype))
+                self._mirror.copy_(values_of(self.unpack(), self._mirror.dtype))
         _finish_writes(self.device)
         self.assume_range(scale_range)
 
@@ -126,7 +126,7 @@ class PackedWeight:
     def mirrored(self, dtype: torch.dtype) -> torch.Tensor:
         """Its values as a plain tensor, which `update` rewrites until one of another dtype is asked for."""
         if (mirror := self._mirror) is None or mirror.dtype != dtype:
-            object.__setattr__(self, "_mirror", mirror := self._values(dtype))
+            object.__setattr__(self, "_mirror", mirror := values_of(self.unpack(), dtype))
             _finish_writes(self.device)
         return mirror
 
@@ -148,10 +148,6 @@ class PackedWeight:
     ) -> "PackedWeight":
         format, shape, layout, scale_range = _parsed(description)
         return cls(format, shape, layout, Storage(data, scales), row_tops, scale_range, global_scales)
-
-    def _values(self, dtype: torch.dtype) -> torch.Tensor:
-        plain = self.unpack()
-        return plain.to(dtype) if self.record.scale is None else plain.dequantize(dtype)
 
     def _plain(self, experts: slice) -> tuple[torch.Tensor, ...]:
         packed = Storage(*(part[experts] for part in self.storage))

@@ -49,8 +49,9 @@ class WeightHolder(torch.nn.Module):
         return plain
 
     def _stored_names(self) -> tuple[str, ...]:
-        record = self.packed.record
-        return _STORED_NAMES[: 1 if record.scale is None else 2 + record.has_global_scale]
+        if (record := self.packed.record).scale is None:
+            return ("data",)
+        return _STORED_NAMES if record.has_global_scale else ("data", "scales")
 
     def _hold(self, packed: PackedWeight) -> None:
         super().__setattr__("packed", packed)  # type: ignore[arg-type]

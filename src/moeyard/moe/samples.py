@@ -12,7 +12,7 @@ from moeyard.ep.api import ExpertParallel
 from moeyard.ep.config import EPConfig
 from moeyard.formats.encode import encode
 from moeyard.formats.numbers import ALL_FORMATS, E8M0_BIAS, FORMATS, MX_BLOCK, formats_for
-from moeyard.formats.tensor import QuantizedTensor, record_of
+from moeyard.formats.tensor import QuantizedTensor, record_of, values_of
 from moeyard.matmul.api import Activations
 from moeyard.matmul.weight import Weight, pack_weight
 from moeyard.moe.layer import MoE
@@ -173,10 +173,6 @@ def part_of(weight: Weight, index: int | slice) -> Weight:
     factor = weight.global_scale
     factor = None if factor is None else factor.expand(*weight.shape[:-1], 1)[index]
     return QuantizedTensor(weight.data[index], weight.scales[index], weight.format, global_scale=factor)
-
-
-def values_of(weight: Weight, dtype: torch.dtype) -> torch.Tensor:
-    return weight.dequantize(dtype) if isinstance(weight, QuantizedTensor) else weight.to(dtype)
 
 
 def _stored_as(weight: Weight, key: str, parts: int) -> Weight:

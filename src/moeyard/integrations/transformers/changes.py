@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from moeyard.integrations.as_built import has_global_hooks, is_from
+from moeyard.integrations.as_built import has_global_hooks, has_hooks, is_from
 
 
 def why_changed(module: Any, library: str, methods: tuple[str, ...] = ("forward",)) -> str | None:
@@ -37,7 +37,7 @@ def why_not_as_built(module: Any, library: str) -> str | None:
 
 
 def why_hooked(module: torch.nn.Module) -> str | None:
-    return "has a forward hook" if module._forward_hooks or module._forward_pre_hooks else None
+    return "has a forward hook" if has_hooks(module) else None
 
 
 def _name_of(module: object) -> str:

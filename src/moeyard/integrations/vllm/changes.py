@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from vllm.model_executor.parameter import ModelWeightParameter
 
-from moeyard.integrations.as_built import has_global_hooks, is_from
+from moeyard.integrations.as_built import has_global_hooks, has_hooks, is_from
 from moeyard.integrations.vllm.serving import decline_if
 
 
@@ -55,10 +55,10 @@ class Writes:
         return sum(map(_count_of, self._aliases))
 
 
-def why_hooked(modules: Sequence[torch.nn.Module]) -> str | None:
+def why_other_code_runs(modules: Sequence[torch.nn.Module]) -> str | None:
     """Why calling them would run more than their makers' code."""
     for module in modules:
-        if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+        if has_hooks(module) or "forward" in vars(module):
             return "a module has a hook"
     for kind in {type(module) for module in modules}:
         if not any(is_from(kind.forward, library) for library in ("vllm", "torch", "moeyard")):

@@ -165,7 +165,7 @@ class Decoder:
             return "CUDA graphs are only piecewise"
         if self._config.kv_transfer_config and not has_graphs(self._config):
             return "a KV connector follows each layer"  # which it does in no full graph
-        return changes.why_hooked(self._replaced)
+        return changes.why_other_code_runs(self._replaced)
 
     def layers_for(self, tokens: int) -> list[DecoderLayer]:
         return self._layers[tokens > MOST_16_BIT_ROWS]
