@@ -1,6 +1,8 @@
 import contextlib
 import sys
 import types
+from collections import Counter
+from itertools import permutations
 
 import pytest
 import torch
@@ -57,6 +59,17 @@ def test_the_sides_take_turns(replayed):
         {"Peer": pytest.approx(30)},
         True,
     )
+
+
+def test_each_side_follows_both_others_equally_often(replayed):
+    side, order = replayed
+    found = compare(
+        "group", "shape", side("native", 10), [side("A", 20), side("B", 30)], 1, torch.device("cuda")
+    )
+    turns = order[:: timing.REPLAYS_IN_TURN]
+    followers = Counter(zip(turns, [*turns[1:], turns[0]], strict=True))
+    assert followers == dict.fromkeys(permutations((10, 20, 30), 2), timing.TURNS // 2)
+    assert (found.time_us, found.peers_us) == (pytest.approx(10), pytest.approx({"A": 20, "B": 30}))
 
 
 @pytest.mark.parametrize("error", [0.5, float("nan")])

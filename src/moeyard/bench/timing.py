@@ -17,7 +17,7 @@ MOST_COPIES = 512  # smaller data stays in L2, but its launch then takes most of
 REPLAYS = 15
 WARM_UP_REPLAYS = 3
 LEAST_CALLS = 4  # in one graph, so that the cost of starting it is shared
-TURNS, REPLAYS_IN_TURN = 5, 3  # the first replay of a turn is dropped
+TURNS, REPLAYS_IN_TURN = 6, 3  # the first replay of a turn is dropped
 _CPU_TURNS = 2
 
 # Measured on an H100 80GB HBM3: a bare streaming read, and the best matrix rates seen.
@@ -87,12 +87,15 @@ def capture(calls: Calls, device: torch.device) -> Captured:
 
 
 def replays_in_turns_us(rivals: Sequence[Captured]) -> list[float]:
-    """The time of one call of each."""
-    turns = [
-        [replay_us(each.graph, REPLAYS_IN_TURN, warm_ups=1) / each.calls for each in rivals]
-        for _ in range(TURNS)
-    ]
-    return typical_times(turns)
+    """The time of one call of each.
+
+    A rival that draws much power slows the clock for the next, so the turns go round in both directions.
+    """
+    turns = np.zeros((TURNS, len(rivals)))
+    for turn, step in np.ndindex(turns.shape):
+        place = -step if turn % 2 else step
+        turns[turn, place] = replay_us(rivals[place].graph, REPLAYS_IN_TURN, warm_ups=1) / rivals[place].calls
+    return typical_times(turns.tolist())
 
 
 def typical_times(turns: Sequence[Sequence[float]]) -> list[float]:
