@@ -261,8 +261,9 @@ def test_without_the_switch_nothing_is_imported(launch, deepseek, tmp_path):
     assert result["line"] is None
 
 
-def test_sparse_attention_in_chunks_and_steps(launch, tmp_path, monkeypatch):
-    model = random_model("glm_moe_dsa")
+@pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa"])
+def test_sparse_attention_in_chunks_and_steps(launch, tmp_path, monkeypatch, family):
+    model = random_model(family)
     result = launch(save(model, tmp_path / "model"), [generating(5, 70)], max_num_batched_tokens=64)()
     assert "attention in 2 layers (sparse MLA, 16-bit cache)" in result["line"]
     round_index_products(model, monkeypatch)

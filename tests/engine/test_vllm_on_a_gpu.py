@@ -92,13 +92,16 @@ def test_vllm_sizes_the_cache_and_no_kernel_loads_late(launch, tmp_path):
     assert_matches(model, *result["outputs"])
 
 
-@pytest.mark.parametrize(("cache", "coarser"), [("auto", 1), ("fp8_ds_mla", 16)])  # E4M3 beside bf16
-def test_sparse_attention_in_graphs(launch, tmp_path, monkeypatch, cache, coarser):
+@pytest.mark.parametrize(
+    ("family", "cache", "coarser"),  # E4M3 beside bf16
+    [("glm_moe_dsa", "auto", 1), ("glm_moe_dsa", "fp8_ds_mla", 16), ("deepseek_v32", "auto", 1)],
+)
+def test_sparse_attention_in_graphs(launch, tmp_path, monkeypatch, family, cache, coarser):
     from vllm.utils.import_utils import has_deep_gemm
 
     if not has_deep_gemm():
         pytest.skip("vLLM builds no sparse model without DeepGEMM")
-    model = random_model("glm_moe_dsa")
+    model = random_model(family)
     options = {"kv_cache_dtype": cache, "max_num_batched_tokens": 256}
     result = launch(save(model, tmp_path / "model"), [generating(*LENGTHS)], count_kernels=True, **options)()
     assert "attention in 2 layers (sparse MLA" in result["line"]

@@ -28,6 +28,22 @@ COMMON = {
     "bos_token_id": None,
     "eos_token_id": None,
 }
+_INDEXED = {
+    "num_hidden_layers": 2,
+    "first_k_dense_replace": 1,
+    "intermediate_size": 384,
+    "moe_intermediate_size": 128,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 128,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "index_topk": 32,
+    "index_n_heads": 32,
+}
 FAMILIES = {
     # Two ranks cut 352 into shards of 176, in the middle of a block.
     "deepseek_v3": {
@@ -45,23 +61,8 @@ FAMILIES = {
         "scoring_func": "sigmoid",
         "topk_method": "noaux_tc",
     },
-    "glm_moe_dsa": {
-        "num_hidden_layers": 2,
-        "first_k_dense_replace": 1,
-        "intermediate_size": 384,
-        "moe_intermediate_size": 128,
-        "n_routed_experts": 8,
-        "n_shared_experts": 1,
-        "n_group": 1,
-        "topk_group": 1,
-        "num_key_value_heads": 4,
-        "q_lora_rank": 128,
-        "scoring_func": "sigmoid",
-        "topk_method": "noaux_tc",
-        "index_topk": 32,
-        "index_n_heads": 32,
-        "indexer_rope_interleave": True,
-    },
+    "deepseek_v32": _INDEXED,
+    "glm_moe_dsa": _INDEXED | {"indexer_rope_interleave": True},
     "deepseek_v2": {
         "num_hidden_layers": 3,
         "first_k_dense_replace": 1,

@@ -29,7 +29,7 @@ class PlainTorchWorker(cpu_worker.CPUWorker):
         experts.process_weights_after_loading = experts.get_fused_moe_quant_config = lambda *_: None
         experts.is_monolithic, experts.apply = False, run_experts
         super().__init__(*args, **kwargs)
-        if self.model_config.hf_config.model_type == "glm_moe_dsa":
+        if self.model_config.hf_config.model_type in ("deepseek_v32", "glm_moe_dsa"):
             use_cuda_sparse_model()
 
 
@@ -42,7 +42,8 @@ def use_cuda_sparse_model():
 
     triton_hooks._is_ours = lambda _: True  # they too need the interpreter's bf16 and fp8 mended
     triton_hooks.install()
-    ModelRegistry.register_model("GlmMoeDsaForCausalLM", DeepseekV32ForCausalLM)
+    for architecture in ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM"):
+        ModelRegistry.register_model(architecture, DeepseekV32ForCausalLM)
 
 
 def topk_softmax(weights, ids, _, logits, renormalize=False, *__, **___):
