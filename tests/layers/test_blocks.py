@@ -101,17 +101,17 @@ def feed_forward_of(layer, stacks, backend):
 
 
 @pytest.mark.parametrize(
-    ("backend", "query_latent", "interleaved", "stacks"),
+    ("backend", "query_latent", "interleaved", "stacks", "dtype"),  # the residual's
     [
-        ("torch", None, False, False),
-        ("torch", 128, True, True),
-        ("triton", 128, True, True),
-        ("native", None, False, False),
-        ("native", 128, True, True),
+        ("torch", None, False, False, torch.float32),
+        ("torch", 128, True, True, torch.bfloat16),
+        ("triton", 128, True, True, torch.float32),
+        ("native", None, False, False, torch.bfloat16),
+        ("native", 128, True, True, torch.float32),
     ],
     indirect=["backend"],
 )
-def test_two_layers_are_the_model_of_transformers(device, backend, query_latent, interleaved, stacks):
+def test_two_layers_are_the_model_of_transformers(device, backend, query_latent, interleaved, stacks, dtype):
     model, length = model_of(device, query_latent, interleaved), 4
     residual = torch.randn(length, HIDDEN).to(device, torch.bfloat16)
     attended, routed, gate = [], [], model.layers[1].mlp.gate
@@ -134,13 +134,13 @@ def test_two_layers_are_the_model_of_transformers(device, backend, query_latent,
     table, positions = torch.tensor([[1]], device=device), torch.arange(length, device=device)
     for new in (slice(0, length - 1), slice(length - 1, length)):  # a prompt, and then a step of decode
         requests = positions[new], 64 + positions[new], table, positions[new][-1:] + 1
-        state = my.rms_norm(residual[new], norms[0], backend=backend), residual[new]
+        state = my.rms_norm(residual[new], norms[0], backend=backend), residual[new].to(dtype)
         if new.start:
             alone = layers[0].attention(state[0], caches[0], *requests)
             assert worst_row_error(alone, attended[0][new]) < ATTENTION_LIMIT
         for layer, kv in zip(layers, caches, strict=True):
             state = layer(*state, kv, *requests)
-        assert worst_row_error(state[0], expected[new]) < ATTENTION_LIMIT
+        assert worst_row_error(state[0], expected[new]) < ATTENTION_LIMIT and state[1].dtype == dtype
 
 
 @pytest.mark.parametrize("name", [name for name, op in OPS.items() if op.family == "layers"])
@@ -349,16 +349,16 @@ def test_a_change_to_the_experts_that_a_block_would_skip_is_refused(device, chan
         my.MoEBlock(weights.norm, weights.router, block.experts, top_k=2)
 
 
-@pytest.mark.parametrize("format", [None, "fp8_group"])
-def test_a_layer_compiles_as_one_graph(device, format):
+@pytest.mark.parametrize(("format", "dtype"), [(None, torch.float32), ("fp8_group", torch.bfloat16)])
+def test_a_layer_compiles_as_one_graph(device, format, dtype):
     stored = "fp8_block" if format else "bf16"
     layer = LayerWeights.random(SMALL, device, dense=stored, experts=stored).layer(activation_format=format)
     batch, residual = Batch.random(SMALL, 3, 9, device), random_rows(3, HIDDEN, device=device)
 
     def step(residual, *cache):
-        return layer(
-            my.rms_norm(residual, layer.next_norm, out_format=format), residual, *cache, expected_context=9
-        )
+        state = my.rms_norm(residual, layer.next_norm, residual=residual.to(dtype), out_format=format)
+        x, summed = layer(*state, *cache, expected_context=9)
+        return x, summed + state[1]  # which would show a wrong dtype in the trace
 
     traced_kv = batch.kv.clone()
     traced = torch.compile(step, fullgraph=True, backend="aot_eager")(residual, traced_kv, *batch[1:])

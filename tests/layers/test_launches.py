@@ -59,7 +59,7 @@ def plan_of(model, tokens, stored, dense, format=None):
     rule = "sigmoid", sizes.groups, sizes.top_groups, True, 2.5
     routed = Routed(half(hidden), *router, experts, sizes.top_k, rule, 1e-6, None)
 
-    x = residual = half(tokens, hidden)
+    x, residual = half(tokens, hidden), stand_ins.empty(tokens, hidden)  # in fp32, as in vLLM
     if format:
         x = Plan(H100).add(quantize, x, format)
     cache = half(999, 64, 576), whole(tokens), whole(tokens), whole(tokens, 32), whole(tokens)

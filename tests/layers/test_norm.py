@@ -5,12 +5,14 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3RMSNo
 
 import moeyard as my
 from moeyard.layers.norm import normalize, summed_up
+from moeyard.layers.samples import exact_norm
 from moeyard.layers.spec import WeightedSum
 from moeyard.layers.synthetic import random_norm, random_rows
 from moeyard.runtime.accuracy import ROUNDING_LIMIT, worst_row_error
 from moeyard.runtime.ops import planned
 
 WIDTH = 256
+RESIDUAL_DTYPES = (torch.bfloat16, torch.float32)
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(WIDTH, torch.bfloat16), (4168, torch.float16)])
@@ -23,6 +25,18 @@ def test_it_is_the_norm_of_transformers_on_the_rounded_sum(device, backend, widt
     assert torch.equal(summed, x + residual)
     assert worst_row_error(normed, module(summed.double())) < ROUNDING_LIMIT
     assert same_bits(my.rms_norm(summed, weight, eps=1e-4, backend=backend), normed)
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(WIDTH, torch.bfloat16), (4168, torch.float16)])
+def test_a_residual_in_fp32_is_not_rounded(device, backend, width, dtype):
+    x, weight = random_rows(3, width, device=device, dtype=dtype), random_norm(width, device, dtype)
+    # Its rows start half a vector apart, and 16 bits would lose what is left of their sum with x.
+    residual = torch.full((3, width + 4), torch.nan, device=device)[:, :width]
+    residual.copy_(1e-4 * torch.randn(3, width, device=device) - x)
+    normed, summed = my.rms_norm(x, weight, eps=0.0, residual=residual, backend=backend)
+    assert summed.dtype == torch.float32 and torch.equal(summed, x + residual)
+    assert normed.dtype == dtype
+    assert worst_row_error(normed, exact_norm(x.double() + residual, weight, 0.0)) < ROUNDING_LIMIT
 
 
 @pytest.mark.parametrize(("format", "width"), [("fp8_group", 4168), ("fp8_row", 4168), ("mxfp8", WIDTH)])
@@ -44,8 +58,9 @@ def test_nan_stays_in_its_row_and_no_rows_are_legal(device, backend):
 
 
 @pytest.mark.parametrize(("width", "top_k", "adds"), [(WIDTH, 2, False), (4168, 9, True)])
-def test_the_fused_weighted_sum_has_the_bits_of_its_parts(device, native, width, top_k, adds):
-    addend, residual = random_rows(2, 3, width, device=device)
+@pytest.mark.parametrize("dtype", RESIDUAL_DTYPES)
+def test_the_fused_weighted_sum_has_the_bits_of_its_parts(device, native, width, top_k, adds, dtype):
+    addend, residual = random_rows(3, width, device=device), torch.randn(3, width).to(device, dtype)
     terms, weight = random_rows(4 * top_k, width, device=device), random_norm(width, device)
     positions = torch.randperm(len(terms), device=device).int()[: 3 * top_k].view(3, top_k)
     # Products with these are exact, so it does not matter whether a compiler fuses them with the adds.
@@ -65,8 +80,9 @@ def test_the_fused_weighted_sum_has_the_bits_of_its_parts(device, native, width,
 
 
 @pytest.mark.parametrize(("width", "experts", "format"), [(WIDTH, 8, None), (4168, 10, "fp8_group")])
-def test_the_fused_router_multiplies_the_rounded_norm(device, native, width, experts, format):
-    x, residual = random_rows(2, 3, width, device=device)
+@pytest.mark.parametrize("dtype", RESIDUAL_DTYPES)
+def test_the_fused_router_multiplies_the_rounded_norm(device, native, width, experts, format, dtype):
+    x, residual = random_rows(3, width, device=device), torch.randn(3, width).to(device, dtype)
     weight, router = random_norm(width, device), random_rows(experts, width, device=device)
 
     @planned
@@ -87,6 +103,7 @@ def test_the_fused_router_multiplies_the_rounded_norm(device, native, width, exp
         ({"x": torch.ones(2, 48).half()}, TypeError, "x has dtype torch.float16"),
         ({"weight": torch.ones(48)}, TypeError, "weight has dtype torch.float32"),
         ({"residual": torch.ones(1, 48).bfloat16()}, ValueError, "residual has shape"),
+        ({"residual": torch.ones(2, 48).half()}, TypeError, "residual has dtype torch.float16"),
         ({"eps": -1.0}, ValueError, "eps is -1.0"),
         ({"out_format": "mxfp8"}, ValueError, "needs rows of a multiple of 32"),
         ({"out_format": "int4"}, ValueError, "out_format is 'int4'"),

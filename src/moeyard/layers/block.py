@@ -43,9 +43,9 @@ def check_matrix(name: str, weight: object, shape: Sequence[int | str], device: 
 
 
 def empty_results(
-    x: torch.Tensor, out_format: str | None = None, **_: Any
+    x: torch.Tensor, residual: torch.Tensor, out_format: str | None = None, **_: Any
 ) -> tuple[Activations, torch.Tensor]:
-    return empty_rows(x, out_format), x.new_empty(x.shape)
+    return empty_rows(x, out_format), residual.new_empty(x.shape)
 
 
 def check_call(

@@ -59,7 +59,8 @@ class DecoderLayer(torch.nn.Module):
         The other arguments are those of `MLABlock.forward`: kv, positions, slots, block_table and seq_lens.
         """
         # Checked here too, since attention writes to the cache before anything reads the residual.
-        check_tensor("residual", residual, shape=getattr(x, "shape", None), dtypes=[self.next_norm.dtype])
+        dtypes = self.next_norm.dtype, torch.float32
+        check_tensor("residual", residual, shape=getattr(x, "shape", None), dtypes=dtypes)
         attended, block = self.attention(x, *cache, **options), self.feed_forward
         if self.all_reduce is None:
             return block(attended, residual, next_norm=self.next_norm, out_format=self.out_format)

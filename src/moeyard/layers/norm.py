@@ -25,7 +25,7 @@ def _empty_results(
     x: torch.Tensor, residual: torch.Tensor | None = None, out_format: str | None = None, **_: Any
 ) -> Any:
     rows = empty_rows(x, out_format)
-    return rows if residual is None else (rows, x.new_empty(x.shape))
+    return rows if residual is None else (rows, residual.new_empty(x.shape))
 
 
 @op(
@@ -46,8 +46,8 @@ def rms_norm(
 ) -> Any:
     """`x * rsqrt(mean(x**2) + eps) * weight` in fp32, for `x` [tokens, hidden] in bf16 or fp16.
 
-    With `residual` it first rounds `x + residual` to x's dtype, and returns (the norm of that sum, the sum).
-    With `out_format` the norm is `quantize`d.
+    With a `residual`, in x's dtype or fp32, it first rounds `x + residual` to the residual's dtype, and
+    returns (the norm of that sum, the sum). With `out_format` the norm is `quantize`d.
     """
     check_rows(x, weight, residual)
     check_out_format(out_format, x.shape[1])
@@ -60,7 +60,7 @@ def check_rows(x: torch.Tensor, weight: torch.Tensor, residual: torch.Tensor | N
     check_tensor("x", x, shape=("tokens", len(weight)), dtypes=[weight.dtype])
     check_limit("x", len(x), "tokens", MAX_ROWS)
     if residual is not None:
-        check_tensor("residual", residual, shape=x.shape, dtypes=[x.dtype])
+        check_tensor("residual", residual, shape=x.shape, dtypes=[x.dtype, torch.float32])
 
 
 def check_weight(name: str, weight: object) -> torch.Tensor:
@@ -100,7 +100,7 @@ def normalize(
     fused_format = format if is_native and format and FORMATS[format].scale is FP32 else None
     plain = plan.empty(shape, dtype) if keeps_plain or not fused_format else None
     rows: Any = allocate_quantized(shape, fused_format, plan.empty) if fused_format else plain
-    summed = None if residual is None else plan.empty(shape, dtype)
+    summed = None if residual is None else plan.empty(shape, residual.dtype)
     logits = None if router is None else plan.empty((tokens, len(router)), torch.float32)
     result = Normed(rows, plain, summed, logits)
 

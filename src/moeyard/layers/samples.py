@@ -78,17 +78,21 @@ def exact_moe(weights: LayerWeights, summed: torch.Tensor, format: str | None = 
 
 def rms_norm_samples(device: torch.device) -> Iterator[Sample]:
     torch.manual_seed(0)
-    for width, adds, format, dtype in (
-        (2048, True, None, torch.bfloat16),
-        (7168, True, "fp8_group", torch.bfloat16),
-        (1536, False, "fp8_row", torch.float16),
-        (96, False, "mxfp8", torch.bfloat16),
+    for width, residual_dtype, format, dtype in (
+        (2048, torch.bfloat16, None, torch.bfloat16),
+        (7168, torch.bfloat16, "fp8_group", torch.bfloat16),
+        (1536, None, "fp8_row", torch.float16),
+        (96, None, "mxfp8", torch.bfloat16),
+        (7168, torch.float32, None, torch.bfloat16),
     ):
-        x, residual = random_rows(2, _TOKENS, width, device=device, dtype=dtype)
-        weight, summed = random_norm(width, device, dtype), x + residual
-        expected = (exact_norm(summed, weight), summed) if adds else exact_norm(x, weight)
-        arguments = {"x": x, "weight": weight, "residual": residual if adds else None, "out_format": format}
-        case = f"{width} wide{', with a residual' * adds}{f', to {format}' if format else ''}"
+        x, other = random_rows(2, _TOKENS, width, device=device, dtype=dtype)
+        weight, residual = random_norm(width, device, dtype), residual_dtype and other.to(residual_dtype)
+        expected: Any = exact_norm(x, weight)
+        case = f"{width} wide{f', to {format}' if format else ''}"
+        if residual is not None:
+            expected = exact_norm(x + residual, weight), x + residual
+            case += f", with a residual in {residual_dtype}"
+        arguments = {"x": x, "weight": weight, "residual": residual, "out_format": format}
         yield Sample(case, arguments, functools.partial(compare_rows, expected=expected))
 
 

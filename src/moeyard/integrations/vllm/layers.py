@@ -202,16 +202,19 @@ class Decoder:
             auxiliary += [residual] * (model.start_layer + index in wanted)
             x, residual = run_layer(layer, own.cached, x, residual, positions, steps[index])
         auxiliary += [residual] * (model.end_layer in wanted)
+        dtype = self._first_norm.weight.dtype
         if not self._is_last:
+            residual = residual.to(dtype)
             return IntermediateTensors({"hidden_states": torch.zeros_like(residual), "residual": residual})
-        return (x, auxiliary) if auxiliary else x
+        return (x, [each.to(dtype) for each in auxiliary]) if auxiliary else x
 
     def first_norm(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> tuple[Any, torch.Tensor]:
+        """The residual leaves in fp32. vLLM's compiled model, too, norms its sums before it rounds them."""
         norm, format = self._first_norm, self.layers_for(len(x))[0].attention.activation_format
-        result = rms_norm(
-            x, norm.weight.data, eps=norm.variance_epsilon, residual=residual, out_format=format
+        normed = functools.partial(
+            rms_norm, x, norm.weight.data, eps=norm.variance_epsilon, out_format=format
         )
-        return (result, x) if residual is None else result
+        return (normed(), x.float()) if residual is None else normed(residual=residual.float())
 
     def _places_in(self, model: Any) -> list[int]:
         return changes.places((model, model.layers, *self._replaced))

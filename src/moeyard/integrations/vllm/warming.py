@@ -156,13 +156,15 @@ def _decoder_calls(serving: Serving, decoder: Any) -> Calls:
             zeros(tokens, dtype=torch.int64),
         )
         decoder.first_norm(x)
-        decoder.first_norm(x, x)
+        _, residual = decoder.first_norm(x, x)
         table = zeros(tokens, ceil_div(config.model_config.max_model_len, cache.shape[1]), dtype=torch.int32)
         step = layers.Step(
             cache, positions - 1, DecodeMetadata(table, zeros(tokens, dtype=torch.int32), None)
         )
         format = layer.attention.activation_format
-        layers.run_layer(layer, cached, x if format is None else quantize(x, format), x, positions, step)
+        layers.run_layer(
+            layer, cached, x if format is None else quantize(x, format), residual, positions, step
+        )
 
     for tokens in (count for count in counts if count <= most_tokens):
         kinds = {}

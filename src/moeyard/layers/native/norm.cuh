@@ -7,19 +7,25 @@
 // All blocks ask L2 for weights that later kernels will read, and those past `working_rows` do only that.
 //
 // Macros: TYPE, ROW_VECTORS, THREADS, VECTORS (for each thread), TERMS (rows in a token's weighted sum, or
-// 0), QUANTIZE (a Quantizing), ROUTED (or 0), PIECE_BYTES.
+// 0), WIDE_RESIDUAL (whether it is fp32), QUANTIZE (a Quantizing), ROUTED (or 0), PIECE_BYTES.
 #include "rms.cuh"
 
-// Strides count vectors. What has none is dense.
+#if WIDE_RESIDUAL
+using ResidualVector = WideVector;
+#else
+using ResidualVector = Vector;
+#endif
+
+// Strides count 16 bytes. What has none is dense.
 struct NormParams {
   const Vector* x;  // with TERMS, the sum's addend, which may be null
   const Vector* terms;
   const int* positions;
   const float* term_weights;
-  const Vector* residual;  // may be null, except with TERMS
+  const Vector* residual;  // of ResidualVectors; may be null, except with TERMS or WIDE_RESIDUAL
   const Vector* weight;
   const Vector* router;
-  Vector* summed;
+  ResidualVector* summed;
   Vector* out;  // may be null
   void* codes;
   void* scales;
@@ -36,6 +42,7 @@ struct NormParams {
 };
 
 using Row = Vector[VECTORS];
+using ResidualRow = ResidualVector[VECTORS];
 constexpr int kWarps = THREADS / 32;
 
 DEVICE int column_of(int held) { return held * THREADS + threadIdx.x; }
@@ -44,14 +51,16 @@ DEVICE bool is_inside(int held) {
 }
 
 // Threads past the end get zeros.
-DEVICE void load_row(Row& row, const Vector* from, bool is_present = true) {
+template <class Eight>
+DEVICE void load_row(Eight (&row)[VECTORS], const void* from, bool is_present = true) {
 #pragma unroll
   for (int held = 0; held < VECTORS; ++held) {
-    row[held] = is_present && is_inside(held) ? from[column_of(held)] : Vector{};
+    row[held] = is_present && is_inside(held) ? static_cast<const Eight*>(from)[column_of(held)] : Eight{};
   }
 }
 
-DEVICE void store_row(const Row& row, Vector* to) {
+template <class Eight>
+DEVICE void store_row(const Eight (&row)[VECTORS], Eight* to) {
 #pragma unroll
   for (int held = 0; held < VECTORS; ++held) {
     if (is_inside(held)) to[column_of(held)] = row[held];
@@ -113,34 +122,35 @@ struct Terms {
   }
 };
 
-DEVICE void add_residual(Row& row, const Row& residual) {
+DEVICE void add_to_residual(const Row& row, ResidualRow& residual) {
 #pragma unroll
   for (int held = 0; held < VECTORS; ++held) {
     Floats sums = row[held].widened(TYPE);
 #pragma unroll
     for (int element = 0; element < 8; ++element) sums.values[element] += residual[held].get(element, TYPE);
-    row[held] = Vector::rounded(sums.values, TYPE);
+    residual[held] = ResidualVector::rounded(sums.values, TYPE);
   }
 }
 
-DEVICE float warp_dot(const Row& a, const Row& b) {
+template <class Eight>
+DEVICE float warp_dot(const Eight (&a)[VECTORS], const Eight (&b)[VECTORS]) {
   float sum = 0;
 #pragma unroll
   for (int held = 0; held < VECTORS; ++held) sum = add_products(sum, a[held], b[held]);
   return warp_sum(sum);
 }
 
-DEVICE void normalize(Row& row, const Row& weight, const NormParams& p) {
+DEVICE void normalize(const ResidualRow& summed, const Row& weight, const NormParams& p, Row& row) {
   __shared__ float squares_by_warp[kWarps];
   const int lane = threadIdx.x % 32;
-  const float squares = warp_dot(row, row);
+  const float squares = warp_dot(summed, summed);
   if (lane == 0) squares_by_warp[threadIdx.x / 32] = squares;
   __syncthreads();  // every warp adds up the sums of all
   const float total = warp_sum(lane < kWarps ? squares_by_warp[lane] : 0.0f);
   const float inverse = inverse_rms(total, 8 * ROW_VECTORS, p.eps);
 #pragma unroll
   for (int held = 0; held < VECTORS; ++held) {
-    row[held] = is_inside(held) ? normed(row[held], inverse, weight[held]) : Vector{};
+    row[held] = is_inside(held) ? normed(summed[held], inverse, weight[held]) : Vector{};
   }
 }
 
@@ -193,7 +203,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) rms_norm(const __grid_c
   const bool stores_rows = blockIdx.y == 0;
 
   // Load, with everything in flight at once
-  Row row, residual, weight, router[ROUTED ? ROUTED : 1];
+  Row row, weight, router[ROUTED ? ROUTED : 1];
+  ResidualRow residual;
   load_row(row, p.x + token * p.x_stride, !TERMS || p.x);
   load_row(residual, p.residual + token * p.residual_stride, p.residual);
   load_row(weight, p.weight);
@@ -204,11 +215,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) rms_norm(const __grid_c
   // Add. The branch also keeps the compiler from putting off each load until its use.
   if (p.residual) {
     if constexpr (TERMS > 0) terms.add_to(row);
-    add_residual(row, residual);
-    if (stores_rows) store_row(row, p.summed + token * ROW_VECTORS);
+    add_to_residual(row, residual);
+    if (stores_rows) store_row(residual, p.summed + token * ROW_VECTORS);
+  } else {
+#if !WIDE_RESIDUAL
+#pragma unroll
+    for (int held = 0; held < VECTORS; ++held) residual[held] = row[held];
+#endif
   }
 
-  normalize(row, weight, p);
+  normalize(residual, weight, p, row);
   if (stores_rows && p.out) store_row(row, p.out + token * ROW_VECTORS);
   if (stores_rows && QUANTIZE != kNotAtAll) store_quantized(row, p, token);
   if constexpr (ROUTED > 0) store_logits(row, router, p, token);

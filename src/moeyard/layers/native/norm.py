@@ -6,7 +6,7 @@ import torch
 
 from moeyard.formats.tensor import QuantizedTensor
 from moeyard.layers.spec import Normed, Upcoming, WeightedSum
-from moeyard.moe.native.rows import VECTOR_ELEMENTS, block_for_row, float_type, quantizing
+from moeyard.moe.native.rows import VECTOR_BYTES, VECTOR_ELEMENTS, block_for_row, float_type, quantizing
 from moeyard.runtime.arithmetic import ceil_div
 from moeyard.runtime.cpp.source import KernelSource
 from moeyard.runtime.plan import Geometry, Plan
@@ -82,6 +82,7 @@ def launch(
         VECTORS=vectors,
         QUANTIZE=quantizing(weight, result.rows),
         TERMS=0 if positions is None else positions.shape[1],
+        WIDE_RESIDUAL=residual is not None and residual.dtype == torch.float32,
         ROUTED=routed,
         PIECE_BYTES=_PIECE_BYTES,
     )
@@ -99,4 +100,4 @@ def _routed(width: int) -> int:
 
 
 def _stride(rows: torch.Tensor | None) -> int:
-    return 0 if rows is None else rows.stride(0) // VECTOR_ELEMENTS
+    return 0 if rows is None else rows.stride(0) * rows.element_size() // VECTOR_BYTES

@@ -28,7 +28,7 @@ def rms_norm_kernel(
     row = tl.load(x + token * x_stride + columns, mask=inside, other=0).to(tl.float32)
     if residual is not None:
         row += tl.load(residual + token * residual_stride + columns, mask=inside, other=0).to(tl.float32)
-        rounded = row.to(out.dtype.element_ty)
+        rounded = row.to(summed.dtype.element_ty)
         tl.store(summed + token * WIDTH + columns, rounded, mask=inside)
         row = rounded.to(tl.float32)
     row *= tl.rsqrt(tl.sum(row * row, axis=0) / WIDTH + eps)
