@@ -358,7 +358,8 @@ def test_a_layer_compiles_as_one_graph(device, format, dtype):
     def step(residual, *cache):
         state = my.rms_norm(residual, layer.next_norm, residual=residual.to(dtype), out_format=format)
         x, summed = layer(*state, *cache, expected_context=9)
-        return x, summed + state[1]  # which would show a wrong dtype in the trace
+        assert summed.dtype == state[1].dtype == dtype  # while tracing, too
+        return x, summed
 
     traced_kv = batch.kv.clone()
     traced = torch.compile(step, fullgraph=True, backend="aot_eager")(residual, traced_kv, *batch[1:])
