@@ -8,7 +8,7 @@ import torch
 from moeyard.layers.attention import MLABlock
 from moeyard.layers.mlp import MLPBlock
 from moeyard.layers.moe import MoEBlock
-from moeyard.layers.norm import rms_norm
+from moeyard.layers.norm import check_residual, rms_norm
 from moeyard.layers.spec import check_out_format
 from moeyard.matmul.api import Activations
 from moeyard.runtime.checks import check_tensor
@@ -59,8 +59,7 @@ class DecoderLayer(torch.nn.Module):
         The other arguments are those of `MLABlock.forward`: kv, positions, slots, block_table and seq_lens.
         """
         # Checked here too, since attention writes to the cache before anything reads the residual.
-        dtypes = self.next_norm.dtype, torch.float32
-        check_tensor("residual", residual, shape=getattr(x, "shape", None), dtypes=dtypes)
+        check_residual(residual, getattr(x, "shape", None), self.next_norm.dtype)
         attended, block = self.attention(x, *cache, **options), self.feed_forward
         if self.all_reduce is None:
             return block(attended, residual, next_norm=self.next_norm, out_format=self.out_format)

@@ -60,7 +60,11 @@ def check_rows(x: torch.Tensor, weight: torch.Tensor, residual: torch.Tensor | N
     check_tensor("x", x, shape=("tokens", len(weight)), dtypes=[weight.dtype])
     check_limit("x", len(x), "tokens", MAX_ROWS)
     if residual is not None:
-        check_tensor("residual", residual, shape=x.shape, dtypes=[x.dtype, torch.float32])
+        check_residual(residual, x.shape, x.dtype)
+
+
+def check_residual(residual: torch.Tensor, shape: torch.Size | None, activations: torch.dtype) -> None:
+    check_tensor("residual", residual, shape=shape, dtypes=[activations, torch.float32])
 
 
 def check_weight(name: str, weight: object) -> torch.Tensor:

@@ -86,12 +86,13 @@ def rms_norm_samples(device: torch.device) -> Iterator[Sample]:
         (7168, torch.float32, None, torch.bfloat16),
     ):
         x, other = random_rows(2, _TOKENS, width, device=device, dtype=dtype)
-        weight, residual = random_norm(width, device, dtype), residual_dtype and other.to(residual_dtype)
-        expected: Any = exact_norm(x, weight)
+        weight = random_norm(width, device, dtype)
+        residual = None if residual_dtype is None else other.to(residual_dtype)
+        summed = x if residual is None else x + residual
+        normed = exact_norm(summed, weight)
+        expected = normed if residual is None else (normed, summed)
         case = f"{width} wide{f', to {format}' if format else ''}"
-        if residual is not None:
-            expected = exact_norm(x + residual, weight), x + residual
-            case += f", with a residual in {residual_dtype}"
+        case += "" if residual is None else f", with a residual in {residual_dtype}"
         arguments = {"x": x, "weight": weight, "residual": residual, "out_format": format}
         yield Sample(case, arguments, functools.partial(compare_rows, expected=expected))
 
