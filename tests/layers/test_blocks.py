@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from ep_rounds import AMBIENT_STATES
-from layer_checks import same_bits
+from layer_checks import RESIDUAL_DTYPES, same_bits
 from transformers import DeepseekV3Config, DeepseekV3Model
 
 import moeyard as my
@@ -101,16 +101,17 @@ def feed_forward_of(layer, stacks, backend):
 
 
 @pytest.mark.parametrize(
-    ("backend", "query_latent", "interleaved", "stacks", "dtype"),  # the residual's
+    ("backend", "query_latent", "interleaved", "stacks"),
     [
-        ("torch", None, False, False, torch.float32),
-        ("torch", 128, True, True, torch.bfloat16),
-        ("triton", 128, True, True, torch.float32),
-        ("native", None, False, False, torch.bfloat16),
-        ("native", 128, True, True, torch.float32),
+        ("torch", None, False, False),
+        ("torch", 128, True, True),
+        ("triton", 128, True, True),
+        ("native", None, False, False),
+        ("native", 128, True, True),
     ],
     indirect=["backend"],
 )
+@pytest.mark.parametrize("dtype", RESIDUAL_DTYPES)
 def test_two_layers_are_the_model_of_transformers(device, backend, query_latent, interleaved, stacks, dtype):
     model, length = model_of(device, query_latent, interleaved), 4
     residual = torch.randn(length, HIDDEN).to(device, torch.bfloat16)
@@ -349,17 +350,19 @@ def test_a_change_to_the_experts_that_a_block_would_skip_is_refused(device, chan
         my.MoEBlock(weights.norm, weights.router, block.experts, top_k=2)
 
 
-@pytest.mark.parametrize(("format", "dtype"), [(None, torch.float32), ("fp8_group", torch.bfloat16)])
+@pytest.mark.parametrize("format", [None, "fp8_group"])
+@pytest.mark.parametrize("dtype", RESIDUAL_DTYPES)
 def test_a_layer_compiles_as_one_graph(device, format, dtype):
     stored = "fp8_block" if format else "bf16"
     layer = LayerWeights.random(SMALL, device, dense=stored, experts=stored).layer(activation_format=format)
     batch, residual = Batch.random(SMALL, 3, 9, device), random_rows(3, HIDDEN, device=device)
 
     def step(residual, *cache):
-        state = my.rms_norm(residual, layer.next_norm, residual=residual.to(dtype), out_format=format)
-        x, summed = layer(*state, *cache, expected_context=9)
-        assert summed.dtype == state[1].dtype == dtype  # while tracing, too
-        return x, summed
+        normed = my.rms_norm(residual, layer.next_norm, out_format=format)
+        x, summed = layer(normed, residual.to(dtype), *cache, expected_context=9)
+        _, again = my.rms_norm(residual, layer.next_norm, residual=summed)
+        assert summed.dtype == again.dtype == dtype  # while tracing, too
+        return x, summed, again
 
     traced_kv = batch.kv.clone()
     traced = torch.compile(step, fullgraph=True, backend="aot_eager")(residual, traced_kv, *batch[1:])

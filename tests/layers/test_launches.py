@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from layer_checks import RESIDUAL_DTYPES
 
 from moeyard.bench.launches import Launch, Span, names_in, typical_launches
 from moeyard.bench.layer import SIZES
@@ -26,7 +27,7 @@ half = functools.partial(stand_ins.empty, dtype=torch.bfloat16)
 whole = functools.partial(stand_ins.empty, dtype=torch.int32)
 
 
-def plan_of(model, tokens, stored, dense, format=None):
+def plan_of(model, tokens, stored, dense, format=None, residual_dtype=torch.bfloat16):
     sizes, plan = SIZES[model], Plan(H100)
     hidden, heads, rank, stacked = (
         sizes.hidden,
@@ -59,7 +60,7 @@ def plan_of(model, tokens, stored, dense, format=None):
     rule = "sigmoid", sizes.groups, sizes.top_groups, True, 2.5
     routed = Routed(half(hidden), *router, experts, sizes.top_k, rule, 1e-6, None)
 
-    x, residual = half(tokens, hidden), stand_ins.empty(tokens, hidden)  # in fp32, as in vLLM
+    x, residual = half(tokens, hidden), stand_ins.empty(tokens, hidden, dtype=residual_dtype)
     if format:
         x = Plan(H100).add(quantize, x, format)
     cache = half(999, 64, 576), whole(tokens), whole(tokens), whole(tokens, 32), whole(tokens)
@@ -114,8 +115,9 @@ def test_an_op_on_its_own_reads_nothing_early():
     ],
     ids=str,
 )
-def test_the_kernels_between_the_products_compile_cleanly_and_do_not_spill(case, launches):
-    plan = plan_of(*case)
+@pytest.mark.parametrize("dtype", RESIDUAL_DTYPES)
+def test_the_kernels_between_the_products_compile_cleanly_and_do_not_spill(case, launches, dtype):
+    plan = plan_of(*case, residual_dtype=dtype)
     assert len(plan.steps) == launches
     for source in {step.source for step in plan.steps if step.source.entry in OWN_KERNELS}:
         _, log = compile_with_log(source, H100.arch)

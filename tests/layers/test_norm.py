@@ -1,6 +1,6 @@
 import pytest
 import torch
-from layer_checks import amid_nan, same_bits
+from layer_checks import RESIDUAL_DTYPES, amid_nan, same_bits
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3RMSNorm
 
 import moeyard as my
@@ -12,7 +12,6 @@ from moeyard.runtime.accuracy import ROUNDING_LIMIT, worst_row_error
 from moeyard.runtime.ops import planned
 
 WIDTH = 256
-RESIDUAL_DTYPES = (torch.bfloat16, torch.float32)
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(WIDTH, torch.bfloat16), (4168, torch.float16)])

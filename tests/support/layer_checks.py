@@ -4,6 +4,8 @@ import torch
 
 from moeyard.runtime.trees import tensors_in
 
+RESIDUAL_DTYPES = (torch.bfloat16, torch.float32)
+
 
 def bytes_of(result):
     return [tensor.contiguous().view(torch.uint8) for tensor in tensors_in(result)]
