@@ -2,16 +2,15 @@
 
 import math
 import random
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from machine_code import clobbered_wgmma_operands
+from native_gemm import SERVED, assert_compiles_cleanly, prepare, problem
 
 import moeyard as my
 from moeyard.formats.elements import BF16, E4M3, FP16
-from moeyard.matmul import api, selection
+from moeyard.matmul import selection
 from moeyard.matmul.native import gemm, space, widen
 from moeyard.matmul.native.route import Route, route_for
 from moeyard.matmul.samples import (
@@ -24,39 +23,14 @@ from moeyard.matmul.samples import (
     random_values,
     select,
 )
-from moeyard.matmul.scale_range import ScaleRange
-from moeyard.matmul.space import Problem
 from moeyard.runtime.accuracy import worst_row_error
-from moeyard.runtime.cpp.binary import disassemble
-from moeyard.runtime.cpp.compiler import compile_kernel, compile_with_log
+from moeyard.runtime.cpp.compiler import compile_kernel
 from moeyard.runtime.device import H100, device_info
 from moeyard.runtime.ops import planned
 
-prepare, launch = planned(api.prepare), planned(gemm.launch)
+launch = planned(gemm.launch)
 
-SERVED = [
-    ("bf16", "mxfp4"),
-    ("fp8_row", "mxfp4"),
-    ("fp8_group", "fp8_block"),
-    ("bf16", "fp8_block"),
-    ("bf16", "nvfp4"),
-    ("bf16", "int4"),
-    ("bf16", "bf16"),
-]
 RARER = [("fp8_group", "fp8_group"), ("fp8_group", "mxfp4"), ("fp8_row", "fp8_block"), ("bf16", "fp16")]
-
-
-def problem(rows, n=4096, k=7168, a_format="bf16", w_format="mxfp4", experts=1, scale_range=(127, 5)):
-    grouping = "dense" if experts == 1 else "offsets"
-    formats = a_format, w_format, torch.bfloat16, "hopper"
-    return Problem(rows * experts, n, k, experts, grouping, rows, *formats, ScaleRange(*scale_range), False)
-
-
-def assert_compiles_cleanly(source):
-    cubin, log = compile_with_log(source, "sm_90")
-    assert not clobbered_wgmma_operands(disassemble(cubin))
-    assert "0 bytes stack frame, 0 bytes spill stores" in log
-    assert not re.search(r"warning|C75\d\d", log)  # C75xx: the assembler serialized the wgmma
 
 
 @pytest.mark.parametrize(

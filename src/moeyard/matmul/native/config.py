@@ -7,11 +7,14 @@ from moeyard.matmul.layouts import PANEL_K, STRIP_ROWS, panel_bytes, scale_bytes
 from moeyard.matmul.native.route import adds_by_panel, route_for, scales_each_panel
 from moeyard.matmul.space import Config, Problem
 from moeyard.runtime.arithmetic import ceil_div, next_power_of_two, round_up
+from moeyard.runtime.device import H100, DeviceInfo
 
 _REGISTERS_PER_LANE = 512  # of each of an SM's four schedulers
 _FRAGMENT_BYTES = 512
 _DECODE_AHEAD_REGISTERS = 32  # that the faster 8-bit loop takes
+WIDEST_PIECE = 200  # tokens, whose sums and partial sums both fit a thread's registers
 _SPARE_SCALE_SLOTS = 5  # beyond one for each stage
+_RESERVED_SHARED_BYTES = 1024  # the system takes this much for each block
 _LOOP_REGISTERS = 16  # that the faster 16-bit loop takes from those of the other widths
 
 
@@ -93,11 +96,27 @@ def _needed_registers(problem: Problem, config: NativeConfig) -> tuple[int, int 
         others += 4 * (config.strips - 1)
         if route.operand.bits == 16:
             return sums + partial_sums + 48 + others, None
-        return sums + partial_sums + 16 + others, _DECODE_AHEAD_REGISTERS if config.tokens > 64 else None
+        needed = sums + partial_sums + 16 + others
+        if may_mix_decode(problem, config):
+            return needed, _mixing_registers(problem, config, sums - partial_sums)
+        return needed, _DECODE_AHEAD_REGISTERS if config.tokens > 64 else None
     if route.weight_terms > 1 or problem.weights.element.bits == 16:
         return sums + 32 * route.weight_terms + 44, None
     words = 2 * problem.weights.element.bits + 2 * (scale_bytes_in_panel(problem.weights) > 4)  # of a panel
     return sums + config.strips * (24 + words) + 28, _LOOP_REGISTERS * has_widths
+
+
+def _mixing_registers(problem: Problem, config: NativeConfig, for_one_piece: int) -> int:
+    """What multiply_4_bit_as_fp8.cuh takes beyond the plain loop, found by compiling."""
+    if 128 < config.tokens <= WIDEST_PIECE:
+        return 8 + for_one_piece
+    return 16 if problem.grouping == "dense" else 8
+
+
+def may_mix_decode(problem: Problem, config: NativeConfig) -> bool:
+    """Whether multiply_4_bit_as_fp8.cuh serves the tile, if there are registers for it."""
+    is_plain = config.strips == 1 and not (problem.gathered or scales_each_panel(problem))
+    return is_plain and config.tokens > 64 and problem.weights.element.bits == 4 and adds_by_panel(problem)
 
 
 def _divided(problem: Problem, config: NativeConfig, needed: int) -> Registers | None:
@@ -160,7 +179,7 @@ def _scale_slot_bytes(problem: Problem, config: NativeConfig) -> int:
 
 
 def shared_bytes(problem: Problem, config: NativeConfig) -> int:
-    """Mirrors the map in shape.cuh, which checks it when it compiles."""
+    """Mirrors the map in shape.cuh, which checks it when it compiles. `posting_bytes` come on top."""
     if config.slices > 1:
         fragments = config.row_groups * config.tokens // 2
         scratch = ceil_div(fragments, config.split) * config.strips * config.slices * _FRAGMENT_BYTES
@@ -170,6 +189,18 @@ def shared_bytes(problem: Problem, config: NativeConfig) -> int:
     spare_slots = _SPARE_SCALE_SLOTS * _scale_slot_bytes(problem, config)
     ring = config.stages * stage_bytes(problem, config) + spare_slots
     return config.k_groups * ring + scratch + 8 + 12 * table_experts(problem)
+
+
+def spare_shared_bytes(problem: Problem, config: NativeConfig, info: DeviceInfo) -> int:
+    room = (info.shared_memory + _RESERVED_SHARED_BYTES) // config.blocks - _RESERVED_SHARED_BYTES
+    return room - shared_bytes(problem, config)
+
+
+def posting_bytes(problem: Problem, config: NativeConfig) -> int:
+    """For the slots of posted_tiles.cuh, where a block may have many tiles. They are not worth a stage."""
+    wanted = config.slices == 1 and (problem.grouping != "dense" or config.tokens > 64)
+    size = 8 * (config.stages + 2)
+    return size if wanted and size <= spare_shared_bytes(problem, config, H100) else 0
 
 
 def row_tiles(problem: Problem, config: NativeConfig) -> int:

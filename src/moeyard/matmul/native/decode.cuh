@@ -22,7 +22,9 @@ DEVICE void split_in_bf16(u32 pair, u32& large, u32& small) {
   small = round_pair<kBf16>(values.x - rounded.x, values.y - rounded.y);
 }
 
-DEVICE void decode_block(const Panel& panel, int block, const Row (&rows)[2], BlockFragments& fragments) {
+// The compiler may move these instructions among any others.
+DEVICE void decode_block_freely(const Panel& panel, int block, const Row (&rows)[2],
+                                BlockFragments& fragments) {
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     if constexpr (kOperand == kE4m3) {
@@ -44,10 +46,18 @@ DEVICE void decode_block(const Panel& panel, int block, const Row (&rows)[2], Bl
       }
     }
   }
-  // The decode must be complete before the fence that precedes its wgmma.
+}
+
+// A decode must be complete before the fence that precedes its wgmma.
+DEVICE void pin_fragments(BlockFragments& fragments) {
 #pragma unroll
   for (auto& each : fragments)
     asm volatile("" : "+r"(each[0]), "+r"(each[1]), "+r"(each[2]), "+r"(each[3])::"memory");
+}
+
+DEVICE void decode_block(const Panel& panel, int block, const Row (&rows)[2], BlockFragments& fragments) {
+  decode_block_freely(panel, block, rows, fragments);
+  pin_fragments(fragments);
 }
 
 // Where the tokens of a block's fragment start, from those of the panel, as a descriptor counts.

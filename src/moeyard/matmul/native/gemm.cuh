@@ -17,10 +17,17 @@ DEVICE void consume(const Params& p, Place at) {
   const Slice slice(p, at.k_group);
   const Reader reader(at);
   Ring ring(at.k_group);
-  for_each_tile</*kByWarp=*/true>(p, [&](const Tile& tile, bool is_first) {
-    if (is_first) follow_previous_kernel();
-    consume_tile(p, tile, slice, at, reader, ring);
-  });
+  if constexpr (POSTS_TILES) {
+    follow_previous_kernel();
+    for_each_posted_tile(p, [&](const TileSlots& slots) {
+      consume_tile(p, [&] { return slots.read(p); }, slice, at, reader, ring);
+    });
+  } else {
+    for_each_tile</*kByWarp=*/true>(p, [&](const Tile& tile, bool is_first) {
+      if (is_first) follow_previous_kernel();
+      consume_tile(p, [&] { return tile; }, slice, at, reader, ring);
+    });
+  }
   wait_for_previous_kernel();                       // even a block without tiles must not end first
   if constexpr (STAGED_STORE) bulk_wait_read<0>();  // shared memory must outlive the stores that read it
 }
@@ -72,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) gemm(const
   __syncthreads();
   if constexpr (kGrouped) find_experts(p, prefetch);
 
-  // Each role finds its first tile before it waits for the previous kernel.
+  // A role that finds its own tiles has the first before it waits for the previous kernel.
   if (producer >= 0) {
     if constexpr (CONSUMER_REGISTERS > 0) lower_registers<PRODUCER_REGISTERS>();
     if (is_producer && (GATHERED || elect_one()))
@@ -80,6 +87,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) gemm(const
     if (kHasScaleWarp && producer / K_GROUPS == 1) produce_scales(p, producer - K_GROUPS, lane);
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) raise_registers<CONSUMER_REGISTERS>();
-    consume(p, Place{warp / 4 / ROW_GROUPS, warp / 4 % ROW_GROUPS, warp % 4, lane});
+    // As a constant, the K group lets the ring stay in uniform registers.
+    const int k_group = K_GROUPS == 1 ? 0 : warp / 4 / ROW_GROUPS;
+    consume(p, Place{k_group, warp / 4 - k_group * ROW_GROUPS, warp % 4, lane});
   }
 }

@@ -26,7 +26,7 @@ _SOURCE = Path(__file__).with_name("gemm.cuh")
 _SHORT_TILE_PREFETCH_BYTES, _TALL_TILE_PREFETCH_BYTES = 10 << 20, 4 << 20
 _GROUPED_PREFETCH_BYTES = 20 << 20  # its blocks start later, since they must first find their tiles
 _LEAST_GUESSED_ROWS = 2  # expected of an expert. With fewer, too many have none
-_WARP_TOKENS = 16  # of a token-major product
+_RUN_TOKENS = 64  # of a token-major product
 
 
 def launch(plan: Plan, problem: Problem, operands: Operands, config: NativeConfig) -> None:
@@ -46,7 +46,7 @@ def launch(plan: Plan, problem: Problem, operands: Operands, config: NativeConfi
     tokens_in_copy = step if step < config.tokens else config.tokens // config.multicast
     token_box = (1, tokens_in_copy, 128 // tokens.element_size())
     out_box = (
-        (1, _WARP_TOKENS, math.gcd(config.columns, STRIP_ROWS)) if config.columns else (1, step, STRIP_ROWS)
+        (1, _RUN_TOKENS, math.gcd(config.columns, STRIP_ROWS)) if config.columns else (1, step, STRIP_ROWS)
     )
     params = {
         "tokens_map": None if problem.gathered else TensorMap(tokens, token_box, swizzle=128),
@@ -120,11 +120,18 @@ def kernel_source(
         STAGED_STORE=config.epilogue == "tma" and staged,
         PAIRED_STORES=paired and problem.output != "gated",
         SCARCE_REGISTERS=registers.is_scarce,
+        MIXES_DECODE=shape.may_mix_decode(problem, config) and not registers.is_scarce,
+        WIDEST_PIECE=shape.WIDEST_PIECE,
         PRODUCER_WARPS=registers.producer_warps,
         CONSUMER_REGISTERS=registers.consumer,
         PRODUCER_REGISTERS=registers.producer,
-        SHARED_BYTES=shape.shared_bytes(problem, config),
+        POSTS_TILES=shape.posting_bytes(problem, config) > 0,
+        SHARED_BYTES=_shared_bytes(problem, config),
     )
+
+
+def _shared_bytes(problem: Problem, config: NativeConfig) -> int:
+    return shape.shared_bytes(problem, config) + shape.posting_bytes(problem, config)
 
 
 def _geometry(plan: Plan, source: KernelSource, problem: Problem, config: NativeConfig) -> Geometry:
@@ -132,7 +139,7 @@ def _geometry(plan: Plan, source: KernelSource, problem: Problem, config: Native
     assert registers is not None
     threads = 128 * config.consumers + 32 * registers.producer_warps
     # Enough to keep a further block off the SM, which would double its work while another idles.
-    shared_bytes = max(shape.shared_bytes(problem, config), info.shared_memory // (config.blocks + 1) + 1024)
+    shared_bytes = max(_shared_bytes(problem, config), info.shared_memory // (config.blocks + 1) + 1024)
     block = Geometry((), threads, shared_bytes, (config.cluster,), overlap=True)
     clusters = shape.most_token_tiles(problem, config) * shape.row_tiles(problem, config)
     if config.slices == 1:  # persistent

@@ -1,7 +1,7 @@
 // The consumers' main loops: they take panels from the ring, decode them and multiply.
 #pragma once
 
-#include "multiply_by_panel.cuh"
+#include "multiply_4_bit_as_fp8.cuh"
 
 // All widths share one set of registers, and so one epilogue.
 template <int kWidth>
@@ -140,15 +140,19 @@ DEVICE void multiply(Ring& ring, int panels, int tokens, Place at, const Reader&
     multiply_16bit<Bf16, kWidth>(ring, panels, at, reader, rows, sums);
   } else if constexpr (kOperand == kFp16) {
     multiply_16bit<Fp16, kWidth>(ring, panels, at, reader, rows, sums);
+  } else if constexpr (MIXES_DECODE && kWidth > 64) {
+    multiply_4_bit_as_fp8<kWidth>(ring, panels, at, reader, rows[0], sums[0]);
   } else {
     multiply_by_panel<Fp8Operands, kWidth>(ring, panels, at, reader, rows, sums);
   }
 }
 
-DEVICE void consume_tile(const Params& p, const Tile& tile, const Slice& slice, Place at,
+// It reads the tile twice, which frees its registers for the main loop.
+template <class ReadTile>
+DEVICE void consume_tile(const Params& p, ReadTile read_tile, const Slice& slice, Place at,
                          const Reader& reader, Ring& ring) {
   Rows rows;
-  barrier_wait(ring.full(), ring.parity);  // the first panel brings the row tops
+  barrier_wait(ring.full(), ring.parity);  // the first panel brings the tile and the row tops
 #pragma unroll
   for (int i = 0; i < STRIPS * 2; ++i) {
     const u32 address = ring.row_tops(at.first_slot() + (GATED ? i % 2 : i / 2)) + at.row_in_strip(i / 2) +
@@ -160,6 +164,6 @@ DEVICE void consume_tile(const Params& p, const Tile& tile, const Slice& slice, 
   Sums sums = {};
 #pragma unroll
   for (int own = 0; own < STRIPS; ++own) pin_registers(sums[own]);
-  multiply(ring, slice.end - slice.begin, tile.tokens, at, reader, rows, sums);
-  finish_tile(p, tile, at, slice.index, rows, sums);
+  multiply(ring, slice.end - slice.begin, kSteps > 1 ? read_tile().tokens : TOKENS, at, reader, rows, sums);
+  finish_tile(p, read_tile(), at, slice.index, rows, sums);
 }

@@ -147,76 +147,12 @@ DEVICE void multiply_decoding_ahead(Ring& ring, int panels, Place at, const Read
   }
 }
 
-// With a gather beside it, the loop below would spill.
-constexpr bool kCanDecodeInPlace =
-    !GATHERED && kBitsOf<kWeight> == 4 && STRIPS == 1 && STAGES > 3 && !kScalesEachPanel;
-
-// Without registers for a second set of fragments, the next panel's first blocks are decoded into those that
-// the last piece has finished with. It takes a stage before it releases one, so it needs a deeper ring.
-template <class Types, int kWidth>
-DEVICE void multiply_decoding_in_place(Ring& ring, int panels, Place at, const Reader& reader,
-                                       const Row (&rows)[2], float* sums) {
-  constexpr int kPiece = kWidth / 2, kAhead = 2;  // tokens, and blocks
-  float partial[kPiece / 2];
-  PanelFragments fragments;
-  Panel panel;
-  const auto decode = [&](int block) { decode_block(panel, block, rows, fragments[block]); };
-  const auto add_piece = [&](int piece) {
-    pin_registers(partial);
-    PanelScales(panel, ring, at).add(partial, piece * kPiece, sums);  // which has no scales here
-  };
-  wait_for_stage(ring);
-  panel.load(ring, 0, reader);
-  decode(0), decode(1);
-  do {
-    const u32 empty = ring.empty();
-    const u64 tokens = tokens_of(ring);
-    const auto start = [&](int piece, int block) {
-      wgmma<Types>(partial, fragments[block][0],
-                   tokens + piece * kPiece * kTokenStep + token_offset(block, 0), block > 0);
-    };
-
-    // The first piece, with the rest of this panel's decode
-    pin_registers(partial);
-#pragma unroll
-    for (int block = 0; block < kPanelBlocks; ++block) {
-      if (block >= kAhead) decode(block);
-      if (block >= kAhead || block == 0) wgmma_fence();
-      start(0, block);
-    }
-    wgmma_commit();
-    ring.advance();
-    if (--panels > 0) wait_for_stage(ring);  // after the last, this decodes bytes that nothing uses
-    panel.load(ring, 0, reader);
-    wgmma_wait<0>();
-    add_piece(0);
-
-    // The second piece, with the start of the next panel's
-    pin_registers(partial);
-    wgmma_fence();
-#pragma unroll
-    for (int block = 0; block < kPanelBlocks; ++block) {
-      start(1, block);
-      if (block < kAhead || block == kPanelBlocks - 1) wgmma_commit();
-    }
-    wgmma_wait<kAhead>();
-    decode(0), keep_here(fragments[0], panels < 0);
-    wgmma_wait<kAhead - 1>();
-    decode(1), keep_here(fragments[1], panels < 0);
-    wgmma_wait<0>();
-    release_stage(empty, at.lane);
-    add_piece(1);
-  } while (panels > 0);
-}
-
 template <class Types, int kWidth>
 DEVICE void multiply_by_panel(Ring& ring, int panels, Place at, const Reader& reader, const Rows& rows,
                               Sums& sums) {
   // Memory bounds a narrower tile, which should not keep its stage while it waits for the next.
   if constexpr (kWidth > 64 && !SCARCE_REGISTERS) {
     multiply_decoding_ahead<Types, kWidth>(ring, panels, at, reader, rows, sums);
-  } else if constexpr (kPiecesOf<kWidth> == 2 && kCanDecodeInPlace) {
-    multiply_decoding_in_place<Types, kWidth>(ring, panels, at, reader, rows[0], sums[0]);
   } else {
     multiply_then_add<Types, kWidth>(ring, panels, at, reader, rows, sums);
   }

@@ -1,6 +1,7 @@
 // The producers, which keep each K group's ring full of weight panels and tokens.
 #pragma once
 
+#include "posted_tiles.cuh"
 #include "scale_producer.cuh"
 
 // Runs before the previous kernel has ended. That kernel may yet write these bytes, so they go to L2 only.
@@ -109,7 +110,9 @@ DEVICE void produce(const Params& p, int k_group, int warp, int lane) {
   const Slice slice(p, k_group);
   const bool takes_weights = warp == kRingWarps - 1;
   Ring ring(k_group);
+  TileSlots slots;
   for_each_tile<GATHERED>(p, [&](const Tile& tile, bool is_first) {
+    if (POSTS_TILES && takes_weights) slots.post(tile), slots.advance();
     const Gather gather(p, tile, warp, lane);
     WeightPanels weights(p, tile, slice.begin);
     int first_unstarted = slice.begin;

@@ -112,6 +112,8 @@ constexpr int kWeightStageBytes =
 constexpr int kScaleBatch = 4;
 constexpr int kScaleSlots = TOKEN_GROUP_SCALES ? STAGES + kScaleBatch + 1 : 0;
 constexpr int kScaleSlotBytes = 4 * TOKENS + 32;  // the padding spreads a batch over the banks
+// The producer may be a tile ahead for each stage, and posts one more while an epilogue still reads its own.
+constexpr int kTileSlots = POSTS_TILES ? STAGES + 2 : 0;
 constexpr int kScratchBytes = kSlices > 1
                                   ? (kStripFragments + SPLIT - 1) / SPLIT * STRIPS * kSlices * kFragmentBytes
                               : STAGING_AREA ? kTileColumns / kStripsPerOutput * TOKENS * 2
@@ -124,7 +126,8 @@ constexpr int kTokenScalesAt = kWeightsAt + kStages * kWeightStageBytes;
 constexpr int kFullAt = kTokenScalesAt + K_GROUPS * kScaleSlots * kScaleSlotBytes;
 constexpr int kEmptyAt = kFullAt + 8 * kStages;
 constexpr int kPartialsReadyAt = kEmptyAt + 8 * kStages;
-constexpr int kExpertsAt = kPartialsReadyAt + 8;
+constexpr int kTilesAt = kPartialsReadyAt + 8;
+constexpr int kExpertsAt = kTilesAt + 8 * kTileSlots;
 static_assert(kExpertsAt + 12 * MAX_EXPERTS == SHARED_BYTES, "config.py must agree on shared memory");
 
 extern __shared__ __align__(1024) u8 shared[];
@@ -136,6 +139,9 @@ DEVICE void follow_previous_kernel() {
   wait_for_previous_kernel();
   let_next_kernel_start();
 }
+
+// Tells the assembler that the lanes agree. It then keeps the value, and a branch on it does not diverge.
+DEVICE u32 as_uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
 
 DEVICE float load_shared_float(u32 address) {
   float value;

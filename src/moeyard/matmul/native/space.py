@@ -22,6 +22,10 @@ from moeyard.select.features import side_by_side
 
 _TOKENS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
 _TOKENS_BETWEEN = (112, 160, 224)  # for dense fp8, whose tiles cannot narrow as grouped ones do
+# The decode bounds 4-bit weights as fp8, so each token too many costs. These suit a few tiles exactly.
+_SNUG_TOKENS = (104, 120, 136, 144, 152, 168, 176, 184, 200, 208, 240)
+_MOST_SNUG_TILES = 8  # along the tokens. With more, the other heights waste as little
+_ALL_TOKENS = sorted(_TOKENS + _TOKENS_BETWEEN + _SNUG_TOKENS)
 _WARPGROUPS = (*((1, 1, k) for k in (1, 2, 3, 4)), (2, 1, 1), (2, 1, 2), (3, 1, 1), (4, 1, 1), (2, 2, 1))
 # Tokens, warpgroups and columns. So many widths let the tiles of most shapes fill their last wave.
 _TOKEN_MAJOR_TILES = (
@@ -32,7 +36,6 @@ _TOKEN_MAJOR_TILES = (
 _CLUSTERS = ((1, 1), (1, 2), (2, 1), (4, 1), (8, 1))
 _LEAST_STAGES, _MOST_STAGES = 3, 16
 _WEIGHT_BYTES_IN_FLIGHT = 68 << 10  # for each SM
-_RESERVED_SHARED_BYTES = 1024  # the system takes this much for each block
 
 _representatives: dict[tuple[Route, Problem], Problem] = {}
 
@@ -57,7 +60,7 @@ def candidates(problem: Problem, info: DeviceInfo) -> list[NativeConfig]:
     least, tallest = _heights(problem)
     found: list[NativeConfig] = []
     for configs, together in _by_height(representative(problem), info):
-        if least <= together.tokens <= tallest:
+        if least <= together.tokens <= tallest and _suits_rows(problem.expected_rows, together.tokens):
             found += itertools.compress(configs, _suit_sizes(problem, together, info).tolist())
     return found
 
@@ -69,6 +72,14 @@ def _heights(problem: Problem) -> tuple[int, int]:
     if problem.grouping != "dense":
         least, place = min(rows // 2, 96), max(place, bisect.bisect_left(_TOKENS, 2 * rows))
     return least, _TOKENS[: place + 1][-1]
+
+
+def _suits_rows(rows: int, tokens: int) -> bool:
+    """A snug tile is offered only where no lower one takes the rows in as few tiles."""
+    if tokens not in _SNUG_TOKENS:
+        return True
+    tiles, lower = ceil_div(rows, tokens), _ALL_TOKENS[_ALL_TOKENS.index(tokens) - 1]
+    return tiles <= _MOST_SNUG_TILES and rows > tiles * lower
 
 
 def representative(problem: Problem) -> Problem:
@@ -90,8 +101,7 @@ def fitting(problem: Problem, info: DeviceInfo) -> list[NativeConfig]:
     found = []
     for config in sorted(_all_configs(problem), key=lambda each: each.tokens):
         if _is_sensible(problem, config) and shape.registers(problem, config):
-            room = (info.shared_memory + _RESERVED_SHARED_BYTES) // config.blocks - _RESERVED_SHARED_BYTES
-            room -= shape.shared_bytes(problem, config)
+            room = shape.spare_shared_bytes(problem, config, info)
             stages = min(
                 _useful_stages(problem, config),
                 room // (config.k_groups * shape.stage_bytes(problem, config)),
@@ -105,7 +115,7 @@ def _all_configs(problem: Problem) -> Iterator[NativeConfig]:
     """With no stages yet."""
     epilogues = ("direct", "tma")
     for tokens, (row_groups, strips, k_groups), (split, multicast), blocks, epilogue in itertools.product(
-        _TOKENS + _TOKENS_BETWEEN, _WARPGROUPS, _CLUSTERS, (1, 2), epilogues
+        _ALL_TOKENS, _WARPGROUPS, _CLUSTERS, (1, 2), epilogues
     ):
         yield NativeConfig(tokens, row_groups, strips, k_groups, split, multicast, 0, blocks, epilogue)
     if problem.weights.block_rows > 1 and route_for(problem).operand.bits == 8:
@@ -132,6 +142,8 @@ def _is_sensible(problem: Problem, config: NativeConfig) -> bool:
     is_fp8 = route_for(problem).operand.bits == 8
     if config.tokens in _TOKENS_BETWEEN and not (is_fp8 and problem.grouping == "dense"):
         return False
+    if config.tokens in _SNUG_TOKENS and not _may_be_snug(problem, config):
+        return False
     if config.consumers == 1 and not _suits_one_warpgroup(problem, config):
         return False
     if config.columns and problem.grouping != "dense" and config.columns < 128:  # it has tiles enough
@@ -147,6 +159,13 @@ def _is_sensible(problem: Problem, config: NativeConfig) -> bool:
     ):
         return False
     return not (config.epilogue == "tma" and problem.output == "scattered")
+
+
+def _may_be_snug(problem: Problem, config: NativeConfig) -> bool:
+    if problem.grouping != "dense" or config.multicast > 1 or not shape.may_mix_decode(problem, config):
+        return False
+    registers = shape.registers(problem, config)
+    return registers is not None and not registers.is_scarce
 
 
 def _holds_pairs(problem: Problem, config: NativeConfig) -> bool:

@@ -12,23 +12,28 @@ DEVICE u64 tokens_of(const Ring& ring) {
   return tokens;
 }
 
+// An operand in any stage, for a loop that works out the next stage's while its products run.
+template <int kStageBytes>
+struct StageOperand {
+  u32 first_start, layout;  // the two words of the first stage's descriptor
+  u64 current;
+
+  DEVICE StageOperand(u64 first, const Ring& ring) : first_start(as_uniform(first)), layout(first >> 32) {
+    follow(ring);
+  }
+
+  DEVICE void follow(const Ring& ring) {
+    const u32 start = first_start + ring.stage * (kStageBytes / 16);
+    asm volatile("mov.b64 %0, {%1, %2};" : "=l"(current) : "r"(start), "r"(layout));  // opaque, as above
+  }
+};
+
 DEVICE void release_stage(u32 empty, int lane) {
   if constexpr (MULTICAST == 1) {
     if (lane == 0) barrier_arrive(empty);
   } else {
     if (lane < MULTICAST) barrier_arrive_in_block(empty, rank_in_cluster(split_rank(), lane));
   }
-}
-
-// Whether `wait_for_stage` would return at once.
-DEVICE bool is_full(const Ring& ring) {
-  u32 full;
-  asm volatile(
-      "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-      : "=r"(full)
-      : "r"(ring.full()), "r"(ring.parity)
-      : "memory");
-  return full;
 }
 
 DEVICE void wait_for_stage(const Ring& ring) {

@@ -125,13 +125,20 @@ DEVICE void build_expert_table(const Params& p, int guessed_rows) {
   __syncthreads();  // every role reads the table
 }
 
+// Of a cluster, along the weight's rows.
+DEVICE u32 count_row_tiles(const Params& p) {
+  return kHasHalfStrip ? ceil_div<u32>(p.n, kTileColumns * MULTICAST)
+                       : ceil_div<u32>(p.strips, (kTileStrips - kHasHalfPair) * MULTICAST);
+}
+
+DEVICE int group_of(const Params& p, int expert) { return kGrouped && p.by_counts ? expert : 0; }
+
 // Tiles are numbered by expert, then by band of token tiles, then by weight rows. Blocks that run
 // together therefore share both a few token tiles and a few strips in L2.
 template <bool kByWarp>
 DEVICE bool find_tile(const Params& p, u32 index, Tile& tile) {
   constexpr u32 kBand = 2048 / TOKENS;
-  const u32 row_tiles = kHasHalfStrip ? ceil_div<u32>(p.n, kTileColumns * MULTICAST)
-                                      : ceil_div<u32>(p.strips, (kTileStrips - kHasHalfPair) * MULTICAST);
+  const u32 row_tiles = count_row_tiles(p);
   ExpertRows rows = {0, p.m, ceil_div(p.m, TOKENS)};
   int expert = 0;
   if constexpr (kGrouped) {
@@ -157,7 +164,7 @@ DEVICE bool find_tile(const Params& p, u32 index, Tile& tile) {
     token_tile = band_start + (in_band + wave) % height;
   }
   tile.expert = expert;
-  tile.group = kGrouped && p.by_counts ? expert : 0;
+  tile.group = group_of(p, expert);
   // A narrow tile decodes as many weights as a wide one, so an expert's tiles share its tokens evenly.
   u32 first = token_tile * TOKENS, width = TOKENS;
   if (kSteps > 1 && token_tiles > 1) {

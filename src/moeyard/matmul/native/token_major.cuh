@@ -17,22 +17,28 @@ static_assert(kOperand == kE4m3 && SCALES_BESIDE_PANEL == 4 && kSlices == 1);
 constexpr int kPieces = kTileColumns > 192 ? 2 : 1;
 constexpr int kPieceHalves = kHalves / kPieces;
 
-// What the product of a run and a piece is multiplied by.
-struct ProductScales {
-  float halves[kPieceHalves], tokens[2] = {1, 1};
+// What a panel's products are multiplied by: each half's scale, times each token's.
+template <int kUsedRuns>
+struct PanelFactors {
+  float factors[kUsedRuns][kHalves][2];
 
-  DEVICE ProductScales(const Ring& ring, const Tile& tile, Place at, int product) {
+  DEVICE void load(const Ring& ring, const Tile& tile, Place at) {
     // Neighbouring halves that always lie in one block. Gate and up strips never do.
     constexpr int kAlike = kHasHalfStrip ? 1 : GATED || kTileStrips % 2 ? 2 : 4;
+    float halves[kHalves];
 #pragma unroll
-    for (int i = 0; i < kPieceHalves; ++i) {
-      const int half = product % kPieces * kPieceHalves + i,
-                strip = half / 2 + half % 2 * tile.starts_halfway;
-      halves[i] = i % kAlike ? halves[i - i % kAlike] : load_shared_float(ring.strip_scales(strip));
+    for (int half = 0; half < kHalves; ++half) {
+      const int strip = half / 2 + half % 2 * tile.starts_halfway;
+      halves[half] =
+          half % kAlike ? halves[half - half % kAlike] : load_shared_float(ring.strip_scales(strip));
     }
 #pragma unroll
-    for (int i = 0; i < (TOKEN_GROUP_SCALES ? 2 : 0); ++i)
-      tokens[i] = load_shared_float(ring.token_scales() + 4 * lane_token(at, product / kPieces, i));
+    for (int i = 0; i < 2 * kUsedRuns; ++i) {
+      const float token =
+          TOKEN_GROUP_SCALES ? load_shared_float(ring.token_scales() + 4 * lane_token(at, i / 2, i % 2)) : 1;
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) factors[i / 2][half][i % 2] = halves[half] * token;
+    }
   }
 };
 
@@ -42,19 +48,13 @@ template <int kUsedRuns>
 DEVICE void multiply_runs(Ring& ring, int panels, const Tile& tile, Place at, RunSums (&sums)[kRuns]) {
   constexpr int kProducts = kUsedRuns * kPieces, kHalfBytes = kPanelBytes / 2;
   float partial[kPieceHalves * kHalfSums];
-  const u64 first_tokens = matrix_descriptor(shared_at(kTokensAt) + at.row_group * kRunTokens * 128);
-  const u64 first_weights =
-      matrix_descriptor<0>(shared_at(kWeightsAt) + tile.starts_halfway * kHalfBytes, 8 * kPanelK, 128);
-  u64 tokens, weights;
-  const auto describe = [&](int stage) {
-    tokens = first_tokens + u32(stage * (kTokenStageBytes / 16));
-    weights = first_weights + u32(stage * (kWeightStageBytes / 16));
-    asm volatile("" : "+l"(tokens), "+l"(weights));
-  };
-  describe(ring.stage);
-  bool is_ready = false;
-  for (int panel = 0; panel < panels; ++panel, ring.advance()) {
-    if (!is_ready) wait_for_stage(ring);  // no sooner, since the ring may have only three stages
+  StageOperand<kTokenStageBytes> tokens(
+      matrix_descriptor(shared_at(kTokensAt) + at.row_group * kRunTokens * 128), ring);
+  StageOperand<kWeightStageBytes> weights(
+      matrix_descriptor<0>(shared_at(kWeightsAt) + tile.starts_halfway * kHalfBytes, 8 * kPanelK, 128), ring);
+  do {
+    PanelFactors<kUsedRuns> scales;
+    const u32 empty = ring.empty();
 #pragma unroll
     for (int product = 0; product < kProducts; ++product) {
       const int run = product / kPieces, first_half = product % kPieces * kPieceHalves;
@@ -62,32 +62,28 @@ DEVICE void multiply_runs(Ring& ring, int panels, const Tile& tile, Place at, Ru
       wgmma_fence();
 #pragma unroll
       for (int block = 0; block < kPanelBlocks; ++block) {
-        wgmma<E4m3>(partial, tokens + (run * ROW_GROUPS * kRunTokens * 128 + block * 32) / 16,
-                    weights + (first_half * kHalfBytes + block * 256) / 16, block > 0);
+        wgmma<E4m3>(partial, tokens.current + (run * ROW_GROUPS * kRunTokens * 128 + block * 32) / 16,
+                    weights.current + (first_half * kHalfBytes + block * 256) / 16, block > 0);
       }
       wgmma_commit();
       __syncwarp();  // or the assembler waits for the scales between the products
-      const ProductScales scales(ring, tile, at, product);
+      if (product == 0) scales.load(ring, tile, at);
       if (product == kProducts - 1) {
-        Ring next = ring;
-        next.advance();
-        describe(next.stage);
-        is_ready = !GATHERED && is_full(next);  // gathered tokens need the wait's fence
+        ring.advance();
+        tokens.follow(ring), weights.follow(ring);
+        if (--panels > 0) wait_for_stage(ring);
       }
-      float factors[kPieceHalves][2];
-#pragma unroll
-      for (int i = 0; i < 2 * kPieceHalves; ++i)
-        factors[i / 2][i % 2] = scales.halves[i / 2] * scales.tokens[i % 2];
       wgmma_wait<0>();
       pin_registers(partial);
-      if (product == kProducts - 1) release_stage(ring.empty(), at.lane);
+      if (product == kProducts - 1) release_stage(empty, at.lane);
 #pragma unroll
       for (int i = 0; i < kPieceHalves * kHalfSums; ++i) {
-        float& sum = sums[run][first_half + i / kHalfSums][i % kHalfSums];
-        sum = fmaf(partial[i], factors[i / kHalfSums][i / 2 % 2], sum);
+        const int half = first_half + i / kHalfSums;
+        float& sum = sums[run][half][i % kHalfSums];
+        sum = fmaf(partial[i], scales.factors[run][half][i / 2 % 2], sum);
       }
     }
-  }
+  } while (panels > 0);
 }
 
 template <int kUsedRuns = kRuns>
@@ -105,9 +101,11 @@ DEVICE void multiply_used_runs(Ring& ring, int panels, const Tile& tile, Place a
   }
 }
 
-DEVICE void consume_tile(const Params& p, const Tile& tile, const Slice& slice, Place at, const Reader&,
+template <class ReadTile>
+DEVICE void consume_tile(const Params& p, ReadTile read_tile, const Slice& slice, Place at, const Reader&,
                          Ring& ring) {
   RunSums sums[kRuns] = {};
-  multiply_used_runs(ring, slice.end, tile, at, sums);
-  finish_runs(p, tile, at, sums);
+  wait_for_stage(ring);
+  multiply_used_runs(ring, slice.end, read_tile(), at, sums);
+  finish_runs(p, read_tile(), at, sums);
 }

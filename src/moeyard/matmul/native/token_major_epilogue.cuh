@@ -23,10 +23,10 @@ DEVICE float& result_at(RunSums& sums, int token, int column) {
   return sum_at(sums, token, column / kStripRows * kStripsPerOutput * kStripRows + column % kStripRows);
 }
 
-DEVICE int warp_token(Place at, int run) {
-  return (run * ROW_GROUPS + at.row_group) * kRunTokens + at.warp * kWarpTokens;
+DEVICE int run_token(Place at, int run) { return (run * ROW_GROUPS + at.row_group) * kRunTokens; }
+DEVICE int lane_token(Place at, int run, int token) {
+  return run_token(at, run) + at.warp * kWarpTokens + at.lane / 4 + 8 * token;
 }
-DEVICE int lane_token(Place at, int run, int token) { return warp_token(at, run) + at.lane / 4 + 8 * token; }
 
 DEVICE int first_out_column(const Tile& tile) {
   return tile.first_strip / kStripsPerOutput * kStripRows + tile.starts_halfway * kHalfColumns;
@@ -92,47 +92,62 @@ DEVICE void store_run_directly(const Params& p, const Tile& tile, Place at, int 
   }
 }
 
-// Each warp stages boxes of its own, so that it waits for no other.
-DEVICE void store_run_through_shared(const Params& p, const Tile& tile, Place at, int run, RunSums& sums) {
-  constexpr int kBoxColumns = kHasHalfStrip ? kHalfColumns : kStripRows, kRowBytes = 2 * kBoxColumns;
-  const u32 staging = shared_at(kScratchAt + warp_token(at, run) * kOutColumns * 2);
-  const int row = at.lane / 4, swizzle = row * kRowBytes / 128 * 16;
+constexpr int kBoxColumns = kHasHalfStrip ? kHalfColumns : kStripRows, kBoxRowBytes = 2 * kBoxColumns;
+
+DEVICE u32 staging_of(Place at, int run) {
+  return shared_at(kScratchAt + run_token(at, run) * kOutColumns * 2);
+}
+
+DEVICE void stage_run(Place at, int run, RunSums& sums) {
+  const int row = at.warp * kWarpTokens + at.lane / 4, swizzle = at.lane / 4 * kBoxRowBytes / 128 * 16;
+  // Two neighbouring rows would store to the same banks, so odd ones take a box's halves in the other order.
+  const bool swaps = !kHasHalfStrip && row % 2;
 #pragma unroll
   for (int i = 0; i < kOutColumns / 8; ++i) {
     const int column = i / 2 * 16, token = i % 2;
-    const uint2 four = round_four(sums, token, column);
-    const u32 box = staging + column / kBoxColumns * kWarpTokens * kRowBytes;
-    const u32 address =
-        box + (8 * token + row) * kRowBytes + ((column % kBoxColumns * 2 + at.lane % 4 * 8) ^ swizzle);
+    const uint2 own = round_four(sums, token, column);
+    const uint2 other = round_four(sums, token, kHasHalfStrip ? column : column ^ kHalfColumns);
+    const uint2 four = swaps ? other : own;
+    const u32 box = staging_of(at, run) + column / kBoxColumns * kRunTokens * kBoxRowBytes;
+    const int byte = (column % kBoxColumns * 2 + at.lane % 4 * 8) ^ swizzle ^ swaps * 2 * kHalfColumns;
+    const u32 address = box + (8 * token + row) * kBoxRowBytes + byte;
     asm volatile("st.shared.v2.u32 [%0], {%1, %2};" ::"r"(address), "r"(four.x), "r"(four.y) : "memory");
-  }
-  fence_async_proxy();
-  __syncwarp();  // every lane has written its columns
-  if (at.lane == 0) {
-#pragma unroll
-    for (int column = 0; column < kOutColumns; column += kBoxColumns) {
-      tensor_store(p.out_map, first_out_column(tile) + column, tile.first_token + warp_token(at, run),
-                   tile.group, staging + column * kWarpTokens * 2);
-    }
-    bulk_commit();
   }
 }
 
+// A warp waits while the copy engine takes its boxes, so they are few and large, and the warps share them.
+DEVICE void store_staged_runs(const Params& p, const Tile& tile, Place at, int runs) {
+  constexpr int kRunBoxes = kOutColumns / kBoxColumns;
+  for (int box = at.warp; box < runs * kRunBoxes; box += 4) {
+    const int run = box / kRunBoxes, column = box % kRunBoxes * kBoxColumns;
+    tensor_store(p.out_map, first_out_column(tile) + column, tile.first_token + run_token(at, run),
+                 tile.group, staging_of(at, run) + column * kRunTokens * 2);
+  }
+  bulk_commit();
+}
+
 DEVICE void finish_runs(const Params& p, const Tile& tile, Place at, RunSums (&sums)[kRuns]) {
+  const int barrier = 1 + at.row_group;
   if constexpr (STAGED_STORE) {
     if (at.lane == 0) bulk_wait_read<0>();
-    __syncwarp();  // the last tile has left the staging area
+    named_sync(barrier, 128);  // the last tile has left the staging area
   }
+  int staged = 0;
 #pragma unroll
   for (int run = 0; run < kRuns; ++run) {
-    const int tokens = tile.tokens - warp_token(at, run);
+    const int tokens = tile.tokens - run_token(at, run);
     if (tokens <= 0) break;
     finish_values(p, tile, at, run, sums[run]);
     // The copy engine clips at the tensor's edge, but not at an expert's.
-    if (STAGED_STORE && (!kGrouped || tokens >= kWarpTokens)) {
-      store_run_through_shared(p, tile, at, run, sums[run]);
+    if (STAGED_STORE && (!kGrouped || tokens >= kRunTokens)) {
+      stage_run(at, run, sums[run]), ++staged;
     } else {
       store_run_directly(p, tile, at, run, sums[run]);
     }
+  }
+  if constexpr (STAGED_STORE) {
+    fence_async_proxy();
+    named_sync(barrier, 128);  // every warp has written its rows
+    if (at.lane == 0) store_staged_runs(p, tile, at, staged);
   }
 }

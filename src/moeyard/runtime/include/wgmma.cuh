@@ -72,11 +72,20 @@ DEVICE void pin_registers(float (&values)[kCount]) {
 #define NAMES_32 NAMES_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define NAMES_40 NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define NAMES_48 NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
-#define NAMES_56 NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
-#define NAMES_64 NAMES_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define NAMES_80 NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
-#define NAMES_96 NAMES_80 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define NAMES_112 NAMES_96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define NAMES_52 NAMES_48 ", %48, %49, %50, %51"
+#define NAMES_56 NAMES_52 ", %52, %53, %54, %55"
+#define NAMES_60 NAMES_56 ", %56, %57, %58, %59"
+#define NAMES_64 NAMES_60 ", %60, %61, %62, %63"
+#define NAMES_68 NAMES_64 ", %64, %65, %66, %67"
+#define NAMES_72 NAMES_68 ", %68, %69, %70, %71"
+#define NAMES_76 NAMES_72 ", %72, %73, %74, %75"
+#define NAMES_80 NAMES_76 ", %76, %77, %78, %79"
+#define NAMES_84 NAMES_80 ", %80, %81, %82, %83"
+#define NAMES_88 NAMES_84 ", %84, %85, %86, %87"
+#define NAMES_92 NAMES_88 ", %88, %89, %90, %91"
+#define NAMES_96 NAMES_92 ", %92, %93, %94, %95"
+#define NAMES_100 NAMES_96 ", %96, %97, %98, %99"
+#define NAMES_112 NAMES_100 ", %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
 #define NAMES_128 NAMES_112 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
 #define SLOTS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
@@ -87,12 +96,21 @@ DEVICE void pin_registers(float (&values)[kCount]) {
 #define SLOTS_32(i) SLOTS_16(i), SLOTS_16(i + 16)
 #define SLOTS_40(i) SLOTS_32(i), SLOTS_8(i + 32)
 #define SLOTS_48(i) SLOTS_32(i), SLOTS_16(i + 32)
-#define SLOTS_56(i) SLOTS_48(i), SLOTS_8(i + 48)
-#define SLOTS_64(i) SLOTS_32(i), SLOTS_32(i + 32)
-#define SLOTS_80(i) SLOTS_64(i), SLOTS_16(i + 64)
-#define SLOTS_96(i) SLOTS_64(i), SLOTS_32(i + 64)
-#define SLOTS_112(i) SLOTS_96(i), SLOTS_16(i + 96)
-#define SLOTS_128(i) SLOTS_64(i), SLOTS_64(i + 64)
+#define SLOTS_52(i) SLOTS_48(i), SLOTS_4(i + 48)
+#define SLOTS_56(i) SLOTS_52(i), SLOTS_4(i + 52)
+#define SLOTS_60(i) SLOTS_56(i), SLOTS_4(i + 56)
+#define SLOTS_64(i) SLOTS_60(i), SLOTS_4(i + 60)
+#define SLOTS_68(i) SLOTS_64(i), SLOTS_4(i + 64)
+#define SLOTS_72(i) SLOTS_68(i), SLOTS_4(i + 68)
+#define SLOTS_76(i) SLOTS_72(i), SLOTS_4(i + 72)
+#define SLOTS_80(i) SLOTS_76(i), SLOTS_4(i + 76)
+#define SLOTS_84(i) SLOTS_80(i), SLOTS_4(i + 80)
+#define SLOTS_88(i) SLOTS_84(i), SLOTS_4(i + 84)
+#define SLOTS_92(i) SLOTS_88(i), SLOTS_4(i + 88)
+#define SLOTS_96(i) SLOTS_92(i), SLOTS_4(i + 92)
+#define SLOTS_100(i) SLOTS_96(i), SLOTS_4(i + 96)
+#define SLOTS_112(i) SLOTS_100(i), SLOTS_12(i + 100)
+#define SLOTS_128(i) SLOTS_112(i), SLOTS_16(i + 112)
 
 // The last eight arguments number the asm operands that follow the accumulators.
 #define DEFINE_WGMMA(N, COUNT, TYPES, TAIL, ADD, B, A0, A1, A2, A3)                                   \
@@ -122,10 +140,19 @@ DEFINE_WGMMA(48, 24, 24, 25, 26, 27, 28, 29, 30, 31)
 DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38, 39)
 DEFINE_WGMMA(80, 40, 40, 41, 42, 43, 44, 45, 46, 47)
 DEFINE_WGMMA(96, 48, 48, 49, 50, 51, 52, 53, 54, 55)
+DEFINE_WGMMA(104, 52, 52, 53, 54, 55, 56, 57, 58, 59)
 DEFINE_WGMMA(112, 56, 56, 57, 58, 59, 60, 61, 62, 63)
+DEFINE_WGMMA(120, 60, 60, 61, 62, 63, 64, 65, 66, 67)
 DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69, 70, 71)
+DEFINE_WGMMA(136, 68, 68, 69, 70, 71, 72, 73, 74, 75)
+DEFINE_WGMMA(144, 72, 72, 73, 74, 75, 76, 77, 78, 79)
+DEFINE_WGMMA(152, 76, 76, 77, 78, 79, 80, 81, 82, 83)
 DEFINE_WGMMA(160, 80, 80, 81, 82, 83, 84, 85, 86, 87)
+DEFINE_WGMMA(168, 84, 84, 85, 86, 87, 88, 89, 90, 91)
+DEFINE_WGMMA(176, 88, 88, 89, 90, 91, 92, 93, 94, 95)
+DEFINE_WGMMA(184, 92, 92, 93, 94, 95, 96, 97, 98, 99)
 DEFINE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101, 102, 103)
+DEFINE_WGMMA(200, 100, 100, 101, 102, 103, 104, 105, 106, 107)
 DEFINE_WGMMA(224, 112, 112, 113, 114, 115, 116, 117, 118, 119)
 DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133, 134, 135)
 // clang-format on
