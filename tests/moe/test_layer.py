@@ -68,6 +68,26 @@ def test_batch_invariance(device, backend):
     assert torch.equal(layer(*inputs)[5:6], layer(*(part[5:6] for part in inputs)))
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("format", [None, "fp8_row"])
+def test_batch_invariance_where_more_rows_change_the_launches(device, format):
+    layer = Experts.random(3, HIDDEN, INNER, device).layer(batch_invariant=True, activation_format=format)
+    inputs = batch(600, 3, device)
+    whole = layer(*inputs)
+    for tokens in (9, 150):  # gathered, and sorted first
+        assert torch.equal(layer(*(part[:tokens] for part in inputs)), whole[:tokens])
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("tokens", "fuses"), [(48, True), (49, False), (384, False), (385, True)])
+def test_fp8_rows_leave_the_activation_out_of_a_middling_gemm(device, tokens, fuses):
+    experts = Experts.random(3, HIDDEN, INNER, device)
+    layer, inputs = experts.layer(activation_format="fp8_row"), batch(tokens, 3, device)
+    steps = layer.plan_call(*inputs)[0].steps
+    assert any(dict(step.source.constants).get("GATED") for step in steps) == fuses
+    assert worst_row_error(layer(*inputs), experts.exact(*inputs, "fp8_row")) < FP8_LAYER_LIMIT
+
+
 @pytest.mark.parametrize(
     ("layout", "format"), [("tokens", None), ("experts", None), ("sorted", None), ("tokens", "fp8_row")]
 )

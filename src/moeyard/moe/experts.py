@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moeyard.formats.numbers import FORMATS, HALF_FORMATS
+from moeyard.formats.numbers import HALF_FORMATS
 from moeyard.formats.tensor import QuantizedTensor
 from moeyard.matmul.api import MAX_ROWS, Activations, gemm, grouped_gemm
 from moeyard.matmul.fused import can_gather, gated_product, gathered_gated_product
@@ -21,7 +21,9 @@ from moeyard.runtime.ops import imported_on_use, op
 from moeyard.runtime.plan import Plan
 
 # For each expert. With more, the tensor cores bound the GEMM, and gathering costs more than a copy.
-_MOST_GATHERED_ROWS, _MOST_GATHERED_QUANTIZED_ROWS = 96, 48  # a copy of those is half as large
+_MOST_GATHERED_ROWS = 32
+# With fp8_row a fused activation saves no launch, and for these rows it costs the GEMM more than it saves.
+_UNFUSED_FP8_ROWS = range(_MOST_GATHERED_ROWS + 1, 257)
 
 
 class Experts(NamedTuple):
@@ -137,8 +139,7 @@ class LayerSteps:
         """Whether the first GEMM fetches each row's token itself, so that a sort only lists them."""
         experts, format = self._experts, self._experts.activation_format
         a_format = x.format if isinstance(x, QuantizedTensor) else format or HALF_FORMATS[x.dtype]
-        most_rows = _MOST_GATHERED_QUANTIZED_ROWS if a_format in FORMATS else _MOST_GATHERED_ROWS
-        may_gather = self.backend == "native" and self._fuses_gate and expected_rows <= most_rows
+        may_gather = self.backend == "native" and self._fuses_gate and expected_rows <= _MOST_GATHERED_ROWS
         return may_gather and can_gather(self._plan, a_format, experts.weights[0], experts.backend)
 
     def sort(
@@ -169,7 +170,11 @@ class LayerSteps:
     ) -> Activations:
         """The gate and up GEMM and the activation, in the format that the down GEMM takes."""
         plan, experts, rows = self._plan, self._experts, self._quantized(rows)
-        if self._fuses_gate:
+        is_slower = (
+            experts.activation_format == "fp8_row" and options.get("expected_rows", 0) in _UNFUSED_FP8_ROWS
+        )
+        # The two ways round differently, so an invariant layer keeps to one.
+        if self._fuses_gate and (experts.batch_invariant or not is_slower):
             inner = gated_product(plan, rows, weight, experts.gate, bias=bias, **options)
             if inner is not None:
                 return self._quantized(inner)

@@ -13,18 +13,30 @@
 
 // ---- Consumers
 
+// Two warpgroups that start together may stay in step, so that both add while the tensor cores idle. That
+// costs the tiles of 4-bit weights as fp8 up to 15%.
+DEVICE void stagger(const Ring& ring) {
+  constexpr u32 kClocks = 450;  // about one piece's products
+  if (MIXES_DECODE && kConsumerWarps == 8 && warp_index() >= 4) {
+    wait_for_stage(ring);
+    for (const u32 start = clock(); u32(clock()) - start < kClocks;) continue;
+    __syncwarp();
+  }
+}
+
 DEVICE void consume(const Params& p, Place at) {
   const Slice slice(p, at.k_group);
   const Reader reader(at);
   Ring ring(at.k_group);
   if constexpr (POSTS_TILES) {
     follow_previous_kernel();
-    for_each_posted_tile(p, [&](const TileSlots& slots) {
+    for_each_posted_tile(p, [&](const TileSlots& slots, bool is_first) {
+      if (is_first) stagger(ring);
       consume_tile(p, [&] { return slots.read(p); }, slice, at, reader, ring);
     });
   } else {
     for_each_tile</*kByWarp=*/true>(p, [&](const Tile& tile, bool is_first) {
-      if (is_first) follow_previous_kernel();
+      if (is_first) follow_previous_kernel(), stagger(ring);
       consume_tile(p, [&] { return tile; }, slice, at, reader, ring);
     });
   }

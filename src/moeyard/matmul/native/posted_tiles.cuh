@@ -48,7 +48,7 @@ DEVICE void for_each_posted_tile(const Params& p, Work work) {
   const u32 tiles = token_tiles * count_row_tiles(p);
   TileSlots slots;
   for (u32 index = blockIdx.x / kClusterSize; index < tiles; index += gridDim.x / kClusterSize) {
-    work(slots);
+    work(slots, /*is_first=*/index < gridDim.x / kClusterSize);
     slots.advance();
   }
 }
