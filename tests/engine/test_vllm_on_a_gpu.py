@@ -82,6 +82,21 @@ def test_block_fp8_is_as_close_to_float32_as_stock_and_no_kernel_loads_late(laun
     assert our_error < 1.5 * stock_error
 
 
+@pytest.mark.parametrize(
+    ("stored", "format", "coarser"),  # E4M3 activations beside bf16 ones
+    [("modelopt", "nvfp4", 1), ("compressed-tensors", "int4", 1), ("compressed-tensors", "fp8_row", 16)],
+)
+def test_other_published_formats_run_as_stored_in_graphs(launch, tmp_path, stored, format, coarser):
+    model = random_model("deepseek_v3")
+    result = launch(
+        save(model, tmp_path / "model", stored, format), [generating(*LENGTHS)], count_kernels=True
+    )()
+    for part in ("experts in 2", "linear in 18"):
+        assert f"{part} layers ({format} as stored" in result["line"]
+    assert result["kernels"]["after"] == result["kernels"]["ready"]
+    assert_matches(model, *result["outputs"], coarser=coarser)
+
+
 def test_vllm_sizes_the_cache_and_no_kernel_loads_late(launch, tmp_path):
     """To size it, vLLM captures graphs on a small cache before our attention has warmed up."""
     model = random_model("deepseek_v3")

@@ -152,7 +152,10 @@ def random_model(family, seed=0, **settings):
 
 
 def save(model, folder, stored=None, format="mxfp4"):
-    """`stored` is None for 16-bit weights, or a `quant_method`, or "gpt-oss"."""
+    """`stored` is None for 16-bit weights, or a `quant_method`, or "gpt-oss".
+
+    INT4 cannot hold the model's values, so it rounds the model too.
+    """
     model.save_pretrained(folder)
     if stored is None:
         return folder
@@ -162,11 +165,15 @@ def save(model, folder, stored=None, format="mxfp4"):
             q = my.quantize(tensor.mT.contiguous(), "mxfp4")
             tensors |= {f"{name}_blocks": q.data.unflatten(-1, (-1, 16)), f"{name}_scales": q.scales}
         elif stored != "gpt-oss" and _is_quantized(name):
-            parts = stored_tensors(_exactly(tensor, format), stored, format)
+            q = my.quantize(tensor, format) if format == "int4" else _exactly(tensor, format)
+            parts = stored_tensors(q, stored, format)
             tensors |= {name.removesuffix("weight") + suffix: part for suffix, part in parts.items()}
         else:
             tensors[name] = tensor
     save_file(tensors, folder / "model.safetensors")
+    for name, tensor in model.state_dict().items():
+        if format == "int4" and _is_quantized(name):
+            tensor.copy_(my.quantize(tensor, format).dequantize())
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(
         json.dumps(config | {"quantization_config": quantization_settings(stored, format)})
