@@ -50,7 +50,7 @@ class _Pruning(NamedTuple):
     keep_of_each: int  # of each scenario's best, besides
 
 
-_PRUNINGS = (_Pruning(20, keep=12, keep_of_each=2), _Pruning(80, keep=4, keep_of_each=1))
+_PRUNINGS = (_Pruning(20, keep=12, keep_of_each=2), _Pruning(80, keep=5, keep_of_each=1))
 
 
 class Scenarios(NamedTuple):
