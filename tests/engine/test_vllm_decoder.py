@@ -178,7 +178,9 @@ def test_a_reload_keeps_every_address_and_no_projection_has_two_copies(load, cal
     assert addresses() == before
     shared = {each.untyped_storage().data_ptr() for each in stepper.model.parameters()}
     apart = [name for name, each in ours.items() if each.untyped_storage().data_ptr() not in shared]
-    assert all("router" in name or "rope_table" in name for name in apart), apart
+    own = ("router", "rope_table", *["attention.key_", "attention.value_"] * (stored == "fp8"))
+    assert all(any(part in name for part in own) for name in apart), apart
+    assert decoder.layers_for(1)[0].attention.key_up.itemsize == (1 if stored else 2)
     assert_matches(other, scored(stepper, *STEPS))
     assert len(calls) == 3 * len(STEPS)
 

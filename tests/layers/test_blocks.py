@@ -239,8 +239,23 @@ def test_two_ranks_of_tensor_parallelism_add_up_to_the_whole():
     assert len(sums) == 2
 
 
-def test_a_state_dict_carries_every_weight(device):
-    first, second = (LayerWeights.random(SMALL, device, experts="mxfp4").layer() for _ in range(2))
+@pytest.mark.parametrize(
+    ("format", "nope", "element_bytes"), [("fp8_block", 128, 1), ("fp8_block", 192, 2), ("mxfp4", 128, 2)]
+)
+def test_a_quantized_kv_up_gives_the_bits_of_its_rounded_values(device, format, nope, element_bytes):
+    sizes = replace(SMALL, nope=nope)
+    weights, batch = LayerWeights.random(sizes, device), Batch.random(sizes, 2, 9, device)
+    stored, x = my.quantize(weights.attention["kv_up"], format), random_rows(2, HIDDEN, device=device)
+    block, plain = (weights.mla_block(kv_up=each).bfloat16() for each in (stored, stored.dequantize(x.dtype)))
+    assert block.key_up.itemsize == block.value_up.itemsize == element_bytes
+    assert same_bits(block(x, *batch), plain(x, *batch))
+
+
+@pytest.mark.parametrize("dense", ["bf16", "fp8_block"])
+def test_a_state_dict_carries_every_weight(device, dense):
+    first, second = (
+        LayerWeights.random(SMALL, device, dense=dense, experts="mxfp4").layer() for _ in range(2)
+    )
     call = *random_rows(2, 3, HIDDEN, device=device), *Batch.random(SMALL, 3, 9, device)
     second.load_state_dict(first.state_dict())
     assert same_bits([second(*call), copy.deepcopy(first)(*call)], [first(*call)] * 2)

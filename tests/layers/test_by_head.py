@@ -21,14 +21,30 @@ def test_it_is_the_product_in_float64(device, backend, tokens, heads, n, k, dtyp
 
 
 def test_a_rows_bits_depend_on_no_other_row_and_on_no_shape_of_block(device, native, monkeypatch):
-    a, w = random_rows(41, 2, 512, device=device), random_rows(2, 128, 512, device=device)
+    a, w = random_rows(73, 2, 512, device=device), random_rows(2, 128, 512, device=device)
     alone = my.gemm_by_head(a[33:34], w, backend=native)
     a[32], a[34, 1, 3] = torch.nan, torch.inf
-    monkeypatch.setattr(head_product, "_WARPS_PER_SM", 0)  # so that one block takes every tile in turn
+    monkeypatch.setattr(
+        head_product, "_WARPS_PER_SM", 0
+    )  # so that one block takes more tiles than its ring holds
     plain = my.gemm_by_head(a, w, backend=native)
     assert same_bits(plain[33:34], alone) and plain[:32].isfinite().all() and plain[35:].isfinite().all()
     expected = my.quantize(plain, "fp8_group", backend="torch")
     assert same_bits(my.gemm_by_head(a, w, out_format="fp8_group", backend=native), expected)
+
+
+@pytest.mark.parametrize(
+    ("n", "k", "dtype"), [(128, 512, torch.bfloat16), (256, 128, torch.bfloat16), (160, 192, torch.float16)]
+)
+def test_block_fp8_gives_the_bits_of_its_rounded_values(device, backend, n, k, dtype):
+    a = random_rows(3, 2, k, device=device, dtype=dtype)
+    codes = torch.randint(0x7F, (2, n, k), device=device) + 0x80 * torch.randint(2, (2, n, k), device=device)
+    scales = torch.rand(2, -(-k // 128), -(-n // 128), device=device).mT / 100
+    codes[1, n - 1, k - 1] = 0x7F
+    w = my.QuantizedTensor(codes.byte(), scales, "fp8_block")
+    out, expected = (my.gemm_by_head(a, each, backend=backend) for each in (w, w.dequantize(dtype)))
+    assert same_bits(out[:, :-1], expected[:, :-1]) and out[:, :-1].isfinite().all()
+    assert out[:, -1].isnan().all()
 
 
 def test_sizes_that_the_native_kernel_lacks_are_declined(device, native):
@@ -47,5 +63,7 @@ def test_a_wrong_argument_is_named():
         my.gemm_by_head(a, w[:2])
     with pytest.raises(TypeError, match=r"a has dtype torch\.float16"):
         my.gemm_by_head(a.half(), w)
+    with pytest.raises(ValueError, match="w's format is 'mxfp4'"):
+        my.gemm_by_head(a, my.quantize(w, "mxfp4"))
     with pytest.raises(ValueError, match="expected no empty axis"):
         my.gemm_by_head(a, w[:, :0])

@@ -9,7 +9,7 @@ from layer_checks import RESIDUAL_DTYPES
 
 from moeyard.bench.launches import Launch, Span, names_in, typical_launches
 from moeyard.bench.layer import SIZES
-from moeyard.layers.attention import Attention, mla_block
+from moeyard.layers.attention import Attention, absorbed, mla_block
 from moeyard.layers.by_head import gemm_by_head
 from moeyard.layers.moe import Routed, moe_block
 from moeyard.matmul.api import gemm
@@ -19,6 +19,7 @@ from moeyard.quant.api import quantize
 from moeyard.runtime.cpp.compiler import compile_with_log
 from moeyard.runtime.device import H100
 from moeyard.runtime.plan import NativeLaunch, Plan
+from moeyard.runtime.trees import mapped
 from moeyard.warmup import stand_ins
 
 OWN_KERNELS = ("rms_norm", "mla_prepare", "gemm_by_head", "moe_route_and_sort")
@@ -43,11 +44,15 @@ def plan_of(model, tokens, stored, dense, format=None, residual_dtype=torch.bflo
         return packed(format, *count, 2 * inner, hidden), packed(format, *count, hidden, inner)
 
     query = (half(rank), packed(dense, heads * 192, rank)) if rank else (None, None)
-    by_head = half(512), half(heads, 512, 128), half(heads, 128, 512)
+    by_head = half(512), None, None
     down, output = packed(dense, (rank or heads * 192) + 576, hidden), packed(dense, hidden, heads * 128)
     attention = Attention(
         down, *query, *by_head, output, stand_ins.empty(99, 64), 0.1, True, 1e-6, format, False, None
     )
+    kv_up = half(heads * 256, 512)
+    kv_up = Plan(H100).add(quantize, kv_up, dense) if dense == "fp8_block" else kv_up
+    by_head = absorbed(kv_up, heads, 128, torch.bfloat16)
+    attention = attention._replace(**mapped(by_head, torch.Tensor.contiguous))
     weights = pair(stored, sizes.inner, sizes.experts + stacked) + (
         () if stacked else pair(dense, sizes.shared * sizes.inner)
     )
@@ -111,6 +116,7 @@ def test_an_op_on_its_own_reads_nothing_early():
         (("moonlight", 32, "fp8_block", "fp8_block", "fp8_group"), 12),
         (("moonlight", 128, "mxfp4", "bf16"), 15),
         (("deepseek-v3", 1, "fp8_block", "fp8_block", "fp8_group"), 14),
+        (("deepseek-v3", 1, "fp8_block", "fp8_block"), 13),
         (("deepseek-v3", 128, "bf16", "bf16"), 15),
     ],
     ids=str,

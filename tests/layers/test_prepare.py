@@ -64,6 +64,13 @@ def test_the_fused_kernel_has_the_bits_of_its_parts(device, native, kind, rope, 
     assert same_bits(queries, torch.cat((absorbed, turned_queries[..., 512:]), dim=2))
 
 
+def test_a_key_up_in_block_fp8_gives_the_bits_of_its_rounded_values(device, backend):
+    call = call_of(device)
+    stored = my.quantize(call["key_up"], "fp8_block")
+    forms = stored, stored.dequantize(torch.bfloat16)
+    assert same_bits(*(my.mla_prepare(**call | {"key_up": each}, backend=backend) for each in forms))
+
+
 def test_padding_rows_and_bad_positions_stay_in_their_rows(device, backend):
     call = call_of(device)
     call["slots"][1:4] = -1

@@ -147,6 +147,37 @@ inline void bulk_prefetch_l2(const void* source, unsigned bytes) {
   if ((reinterpret_cast<unsigned long>(source) | bytes) % 16) abort();
 }
 
+// In place of copies.cuh. A copy spoils its target at once, and lands as late as it may.
+namespace shim {
+struct Copies {
+  struct {
+    void* to;
+    const void* from;
+    int batch;
+  } queue[256];
+  unsigned char started, landed;
+  int batches;
+};
+static Copies copies[kMostThreads];
+}  // namespace shim
+
+template <class Layout>
+Layout& dynamic_shared() {
+  static Layout layout;
+  return layout;
+}
+inline void start_copy(void* to, const void* from) {
+  auto& own = shim::copies[threadIdx.x];
+  own.queue[own.started++] = {memset(to, 0xff, 16), from, own.batches};
+}
+inline void end_batch_of_copies() { ++shim::copies[threadIdx.x].batches; }
+template <int kPending>
+void wait_for_batches() {
+  auto& own = shim::copies[threadIdx.x];
+  for (; own.landed != own.started && own.queue[own.landed].batch < own.batches - kPending; ++own.landed)
+    memcpy(own.queue[own.landed].to, own.queue[own.landed].from, 16);
+}
+
 // In place of mma.cuh, with the fragments of m16n8k16 as the PTX manual lays them out
 #include "elements.cuh"
 #ifdef TYPE

@@ -25,7 +25,7 @@ from moeyard.runtime.device import H100
 
 COMPILER = "g++"
 _SHIM = Path(__file__).with_suffix(".h")
-_REPLACED = ("hopper.cuh", "mma.cuh")
+_REPLACED = ("hopper.cuh", "copies.cuh", "mma.cuh")
 _OPTIONS = ("-std=c++20", "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-gnu-unique", "-w")
 _CHECKS = ("-fsanitize=alignment,bounds,shift-exponent", "-fsanitize-undefined-trap-on-error")
 

@@ -6,8 +6,8 @@ import torch
 
 from moeyard.attention.cache.layouts import TensorOrPair
 from moeyard.attention.decode.api import mla_decode
-from moeyard.formats.numbers import format_named
-from moeyard.formats.tensor import QuantizedTensor
+from moeyard.formats.numbers import FORMATS, format_named
+from moeyard.formats.tensor import QuantizedTensor, values_of
 from moeyard.layers.block import Block, check_matrix
 from moeyard.layers.by_head import MOST_HEADS, gemm_by_head
 from moeyard.layers.norm import check_weight, rms_norm
@@ -15,7 +15,7 @@ from moeyard.layers.prepare import mla_prepare
 from moeyard.layers.rope import check_table
 from moeyard.layers.spec import checked_eps
 from moeyard.matmul.api import Activations, gemm
-from moeyard.matmul.weight import PackedWeight
+from moeyard.matmul.weight import PackedWeight, Weight
 from moeyard.moe.arguments import check_taken
 from moeyard.moe.holder import WeightHolder
 from moeyard.quant.api import quantize
@@ -42,11 +42,14 @@ class Attention(NamedTuple):
     activation_format: str | None
     batch_invariant: bool
     backend: str | None
+    # With these, `key_up` and `value_up` are block fp8. All four are integers, so no cast rounds them.
+    key_scales: torch.Tensor | None = None
+    value_scales: torch.Tensor | None = None
 
 
 @op(
     "layers",
-    empty_results=lambda block, x, **_: block.key_up.new_empty(x.shape),
+    empty_results=lambda block, x, **_: block.latent_norm.new_empty(x.shape),
     writes=("kv",),
     device_of="block",
     hints=mla_decode.record.hints,  # type: ignore[attr-defined]
@@ -70,7 +73,7 @@ def mla_block(
 ) -> torch.Tensor:
     """A call of a block. `MLABlock.forward` describes the arguments."""
     (heads, latent_width, nope), rope_width = block.key_up.shape, block.rope_table.shape[1]
-    dtype, format, backend = block.key_up.dtype, block.activation_format, block.backend
+    dtype, format, backend = block.latent_norm.dtype, block.activation_format, block.backend
     plan.has_final_weights = True
     x = _checked_input(plan, block, x)
     if kv_scale is not None and check_tensor("kv_scale", kv_scale).numel() != 1:
@@ -91,7 +94,7 @@ def mla_block(
         rope,
         positions,
         slots,
-        key_up=block.key_up,
+        key_up=_head_weight(block.key_up, block.key_scales),
         norm_weight=block.latent_norm,
         rope_table=block.rope_table,
         interleaved=block.interleaved,
@@ -113,8 +116,28 @@ def mla_block(
         expected_context=expected_context,
         **options,
     )
-    values = plan.add(gemm_by_head, attended, block.value_up, out_format=format, backend=backend)
+    value_up = _head_weight(block.value_up, block.value_scales)
+    values = plan.add(gemm_by_head, attended, value_up, out_format=format, backend=backend)
     return plan.add(gemm, values, block.output, out_dtype=dtype, **options)
+
+
+def _head_weight(data: torch.Tensor, scales: torch.Tensor | None) -> Weight:
+    return data if scales is None else QuantizedTensor(data, scales.view(torch.float32), "fp8_block")
+
+
+def absorbed(kv_up: Weight, heads: int, nope: int, dtype: torch.dtype) -> dict[str, Any]:
+    """The fields of an `Attention` that come from `kv_up`."""
+
+    def parts(matrix: torch.Tensor, key_rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+        by_head = matrix.unflatten(0, (heads, -1))
+        return by_head[:, :key_rows].transpose(1, 2), by_head[:, key_rows:]
+
+    names, step = ("key_up", "value_up", "key_scales", "value_scales"), FORMATS["fp8_block"].block_rows
+    has_whole_blocks = nope % step == kv_up.shape[0] // heads % step == 0  # in each head's two parts
+    if isinstance(kv_up, QuantizedTensor) and kv_up.format == "fp8_block" and has_whole_blocks:
+        codes, scales = kv_up.data.view(torch.uint8), kv_up.scales.view(torch.int32)
+        return dict(zip(names, (*parts(codes, nope), *parts(scales, nope // step)), strict=True))
+    return dict(zip(names, (*parts(values_of(kv_up, dtype), nope), None, None), strict=True))
 
 
 def _checked_input(plan: Plan, block: Attention, x: Activations) -> Activations:
@@ -123,7 +146,7 @@ def _checked_input(plan: Plan, block: Attention, x: Activations) -> Activations:
         check_shape("x", x.shape, shape)
         check_taken("x's format", x.format, {"down": block.down})
         return x
-    check_tensor("x", x, shape=shape, dtypes=[block.key_up.dtype])
+    check_tensor("x", x, shape=shape, dtypes=[block.latent_norm.dtype])
     if block.activation_format is None:
         return x
     return plan.add(quantize, x, block.activation_format, backend=block.backend)
@@ -133,9 +156,9 @@ class MLABlock(Block):
     """Multi-head latent attention over a paged cache, with its projections. docs/layers.md has the weights.
 
     `down` is the query's projection above the latent's and the key's RoPE part. With `query_norm` and
-    `query_up`, its first rows give a query latent instead. `kv_up` is [heads * (nope + value), latent] in
-    16 bits, whose dtype the norms' weights and the activations share. `activation_format` quantizes what goes
-    into each packed weight.
+    `query_up`, its first rows give a query latent instead. `kv_up` is [heads * (nope + value), latent], not
+    packed: quantized, or in the dtype that the norms' weights and the activations share. `activation_format`
+    quantizes what goes into each packed weight.
     """
 
     op = staticmethod(mla_block)
@@ -143,7 +166,7 @@ class MLABlock(Block):
     def __init__(
         self,
         down: PackedWeight,
-        kv_up: torch.Tensor,
+        kv_up: Weight,
         output: PackedWeight,
         *,
         heads: int,
@@ -163,14 +186,19 @@ class MLABlock(Block):
         latent, rope = len(check_weight("latent_norm", latent_norm)), check_table(rope_table).shape[1]
         dtypes, device = [latent_norm.dtype], latent_norm.device
         check_tensor("rope_table", rope_table, device=device)
-        check_tensor("kv_up", kv_up, shape=("heads * (nope + value)", latent), dtypes=dtypes, device=device)
+        if isinstance(kv_up, QuantizedTensor):
+            check_tensor("kv_up", kv_up.data, device=device)
+        else:
+            check_tensor("kv_up", kv_up, dtypes=dtypes, device=device)
+        check_shape("kv_up", kv_up.shape, ("heads * (nope + value)", latent))
         hidden, all_values = check_matrix("output", output, ("hidden", "heads * value"), device)
-        if all_values % heads or len(kv_up) % heads or len(kv_up) <= all_values:
+        rows = kv_up.shape[0]
+        if all_values % heads or rows % heads or rows <= all_values:
             raise ValueError(
-                f"kv_up has {len(kv_up)} rows and output has {all_values} columns; "
+                f"kv_up has {rows} rows and output has {all_values} columns; "
                 f"expected heads * (nope + value) and heads * value, for {heads} heads"
             )
-        nope = (len(kv_up) - all_values) // heads
+        nope = (rows - all_values) // heads
         packed, query_width = {"down": down, "output": output}, heads * (nope + rope)
         if (query_norm is None) != (query_up is None):
             raise ValueError("only one of query_norm and query_up came; expected both or neither")
@@ -186,13 +214,8 @@ class MLABlock(Block):
 
         self.down, self.output = WeightHolder(down), WeightHolder(output)
         self.query_up = None if query_up is None else WeightHolder(query_up)
-        by_head = kv_up.unflatten(0, (heads, -1))
-        self.hold(
-            query_norm=query_norm,
-            latent_norm=latent_norm,
-            key_up=by_head[:, :nope].transpose(1, 2),
-            value_up=by_head[:, nope:],
-        )
+        by_head = absorbed(kv_up, heads, nope, latent_norm.dtype)
+        self.hold(query_norm=query_norm, latent_norm=latent_norm, **by_head)
         self.hold(rope_table=rope_table, persistent=False)
         self.softmax_scale = check_number("softmax_scale", softmax_scale)
         self.interleaved, self.eps = bool(interleaved), checked_eps(eps)
@@ -236,4 +259,6 @@ class MLABlock(Block):
             self.activation_format,
             self.batch_invariant,
             self.backend,
+            held["key_scales"],
+            held["value_scales"],
         )

@@ -43,7 +43,7 @@ class DecoderLayer(torch.nn.Module):
         if all_reduce is not None and not callable(all_reduce):
             raise TypeError(f"all_reduce is a {type(all_reduce).__name__}; expected a function")
         held = attention.description()
-        hidden, dtype, device = held.output.shape[0], held.key_up.dtype, held.key_up.device
+        hidden, dtype, device = held.output.shape[0], held.latent_norm.dtype, held.output.device
         for name, norm in (("feed_forward's norm", feed_forward.norm), ("next_norm", next_norm)):
             check_tensor(name, norm, shape=(hidden,), dtypes=[dtype], device=device)
         check_out_format(out_format, hidden)

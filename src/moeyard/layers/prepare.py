@@ -12,6 +12,7 @@ from moeyard.layers import by_head
 from moeyard.layers.norm import rms_norm
 from moeyard.layers.rope import check_table, rotate
 from moeyard.layers.spec import NewTokens, checked_eps
+from moeyard.matmul.weight import Weight
 from moeyard.runtime.checks import check_limit, check_tensor
 from moeyard.runtime.ops import imported_on_use, op
 from moeyard.runtime.plan import Plan
@@ -37,7 +38,7 @@ def mla_prepare(
     positions: torch.Tensor,
     slots: torch.Tensor,
     *,
-    key_up: torch.Tensor,
+    key_up: Weight,
     norm_weight: torch.Tensor,
     rope_table: torch.Tensor,
     interleaved: bool = True,
@@ -48,13 +49,14 @@ def mla_prepare(
     """Appends the new tokens to `kv`, and returns the queries that `mla_decode` takes.
 
     `latent` [tokens, latent] is normed and `rope` [tokens, rope] turned, and both go to `mla_append`. Of `q`
-    [tokens, heads, nope + rope], the first part is multiplied by `key_up` [heads, latent, nope] and the rest
-    is turned. RoPE pairs neighbours if `interleaved`, and otherwise the two halves; either way each value
-    stays in its place. A position outside `rope_table` gives NaN.
+    [tokens, heads, nope + rope], the first part is multiplied by `key_up` [heads, latent, nope] as in
+    `gemm_by_head`, and the rest is turned. RoPE pairs neighbours if `interleaved`, and otherwise the two
+    halves; either way each value stays in its place. A position outside `rope_table` gives NaN.
     """
     heads, latent_width, nope = by_head.check_head_weight("key_up", key_up).shape
-    rope_width, dtypes = check_table(rope_table).shape[1], [key_up.dtype]
-    tokens = len(check_tensor("q", q, shape=("tokens", heads, nope + rope_width), dtypes=dtypes))
+    rope_width = check_table(rope_table).shape[1]
+    check_tensor("q", q, shape=("tokens", heads, nope + rope_width), dtypes=by_head.dtypes_for(key_up))
+    tokens, dtypes = len(q), [q.dtype]
     check_limit("q", tokens, "tokens", MOST_TOKENS)
     new = NewTokens(
         kv=cache_views(kv, (latent_width, rope_width)),

@@ -8,6 +8,7 @@ import torch
 from moeyard.attention.cache.layouts import LatentViews
 from moeyard.formats.numbers import format_named
 from moeyard.matmul.api import Activations
+from moeyard.matmul.weight import Weight
 from moeyard.runtime.checks import check_number
 
 Upcoming = tuple[torch.Tensor, torch.Tensor]  # dense weights that later kernels will read, in that order
@@ -38,7 +39,7 @@ class NewTokens(NamedTuple):
     rope: torch.Tensor
     positions: torch.Tensor
     slots: torch.Tensor
-    key_up: torch.Tensor
+    key_up: Weight
     norm_weight: torch.Tensor
     rope_table: torch.Tensor
     interleaved: bool

@@ -148,7 +148,12 @@ def random_attention(sizes: LayerSizes, format: str, longest: int, device: torch
     queries = heads * (sizes.nope + sizes.rope)
     attention = {
         "down": random_weight(format, (rank or queries) + sizes.latent + sizes.rope, hidden, device=device),
-        "kv_up": random_weight("bf16", heads * (sizes.nope + sizes.value), sizes.latent, device=device),
+        "kv_up": random_weight(
+            format if format == "fp8_block" else "bf16",
+            heads * (sizes.nope + sizes.value),
+            sizes.latent,
+            device=device,
+        ),
         "output": random_weight(format, hidden, heads * sizes.value, device=device),
         "latent_norm": random_norm(sizes.latent, device),
         "rope_table": rope_table(longest, sizes.rope, device=device),

@@ -151,7 +151,7 @@ def _bytes_read(model: torch.nn.Module, batch: int, context: int) -> float:
     """What a step must read: the weights, of the experts those that even routing reaches, and the cache."""
     total, seen = 0.0, set()
     for name, layer in model.named_modules():
-        is_absorbed = getattr(layer, "is_mla_kv_b_proj", False)  # its attention layer has what a step reads
+        is_absorbed = hasattr(layer, "W_UK_T")  # a copy of kv_b_proj, which counts as it is stored
         share = 0.0 if "embed_tokens" in name or is_absorbed else 1.0
         if hasattr(layer, "global_num_experts"):
             share = 1 - (1 - layer.top_k / layer.global_num_experts) ** batch

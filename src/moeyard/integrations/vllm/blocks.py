@@ -24,6 +24,8 @@ from moeyard.integrations.vllm.matrix import can_join
 from moeyard.integrations.vllm.serving import Declined, decline_if
 from moeyard.integrations.vllm.stacking import StackedExperts
 from moeyard.integrations.vllm.storage import MOST_16_BIT_ROWS, Scheme
+from moeyard.layers.attention import Attention, absorbed
+from moeyard.matmul.weight import Weight
 
 # A block does these modules' work without calling them, so a subclass will not do.
 _DENSE = (deepseek_v2.DeepseekV2MLP, glm4_moe_lite.Glm4MoeLiteMLP)
@@ -81,15 +83,10 @@ class Blocks:
 
     def refresh(self) -> None:
         """Follows a change of weights, in place."""
-        block, cached = self.attention[0].description(), self.cached
+        block = self.attention[0].description()
         for each in self._downs:
             block.down.assume_range(block.down.range_with(_packed(each).scale_range))
-        sizes = cached.kv_lora_rank, cached.num_heads, cached.qk_nope_head_dim, cached.v_head_dim
-        keys, values = split_kv_b_proj(cached.kv_b_proj, block.key_up.dtype, *sizes)
-        with torch.inference_mode():
-            block.key_up.copy_(keys.transpose(0, 1))
-            block.value_up.copy_(values.permute(1, 2, 0))
-        cached.W_UK_T.data, cached.W_UV.data = block.key_up.mT, block.value_up.mT  # which frees vLLM's copy
+        _refresh_absorbed(block, self.cached)
         if self._stacked:
             self._stacked.refresh()
         for each in set(self.feed_forward) if self._gate is not None else ():
@@ -101,6 +98,34 @@ class Blocks:
                     "leave layers out of MOEYARD_VLLM"
                 )
             routed.packed_router.update(router)
+
+
+@torch.inference_mode()
+def _refresh_absorbed(block: Attention, cached: Any) -> None:
+    """Ours and vLLM's. Where both have 16 bits they are one copy."""
+    dtype, heads, nope = block.latent_norm.dtype, cached.num_heads, cached.qk_nope_head_dim
+    if block.key_scales is None:
+        cached.W_UK_T.data, cached.W_UV.data = block.key_up.mT, block.value_up.mT
+    else:
+        for name, new in absorbed(_kv_up(cached), heads, nope, dtype).items():
+            getattr(block, name).copy_(new)
+    keys, values = split_kv_b_proj(
+        cached.kv_b_proj, dtype, cached.kv_lora_rank, heads, nope, cached.v_head_dim
+    )
+    cached.W_UK_T.copy_(keys.permute(1, 2, 0))
+    cached.W_UV.copy_(values.transpose(0, 1))
+
+
+def _kv_up(cached: Any) -> Weight:
+    """As it is stored if that is our block fp8, and otherwise as vLLM has dequantized it."""
+    method = cached.kv_b_proj.quant_method
+    if (
+        type(method) is linear.MoeyardLinearMethod
+        and method.scheme.format == "fp8_block"
+        and not any(method.padding)
+    ):
+        return _packed(cached.kv_b_proj).unpack()
+    return torch.cat((cached.W_UK_T, cached.W_UV.mT), dim=1).flatten(0, 1)
 
 
 def check(layer: Any) -> None:
@@ -237,7 +262,7 @@ def _attention_block(wrapper: Any) -> MLABlock:
     cached, rope, has_query_latent = wrapper.mla_attn, wrapper.rotary_emb, wrapper.q_b_proj is not None
     return MLABlock(
         linear.joined(_down_projections(wrapper)),
-        torch.cat((cached.W_UK_T, cached.W_UV.mT), dim=1).flatten(0, 1),
+        _kv_up(cached),
         _packed(wrapper.o_proj),
         heads=cached.num_heads,
         latent_norm=wrapper.kv_a_layernorm.weight,

@@ -126,6 +126,9 @@ class Decoder:
         norms.append(model.norm if self._is_last else norms[-1])
         blocks.check_norms(*norms)
         self._first_norm = norms[0]
+        self._zeros = torch.zeros_like(
+            norms[0].weight, dtype=torch.float32
+        )  # added in place of a cast's launch
         self._replaced = list({module for each in (*theirs, norms[-1]) for module in each.modules()})
         if reason := self.why_idle() or _why_own_forward(model):
             raise Declined(reason)
@@ -149,6 +152,7 @@ class Decoder:
         return f"decode steps of up to {MOST_EAGER_TOKENS} tokens"
 
     def refresh(self) -> None:
+        self._zeros.zero_()  # the deepest sleep discards them with the weights
         for each in self.blocks:
             each.refresh()
         self._writes_followed = self._writes.count()
@@ -211,10 +215,8 @@ class Decoder:
     def first_norm(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> tuple[Any, torch.Tensor]:
         """The residual leaves in fp32. vLLM's compiled model, too, norms its sums before it rounds them."""
         norm, format = self._first_norm, self.layers_for(len(x))[0].attention.activation_format
-        normed = functools.partial(
-            rms_norm, x, norm.weight.data, eps=norm.variance_epsilon, out_format=format
-        )
-        return (normed(), x.float()) if residual is None else normed(residual=residual.float())
+        wide = self._zeros.expand_as(x) if residual is None else residual.float()
+        return rms_norm(x, norm.weight.data, eps=norm.variance_epsilon, residual=wide, out_format=format)
 
     def _places_in(self, model: Any) -> list[int]:
         return changes.places((model, model.layers, *self._replaced))

@@ -1,13 +1,15 @@
 // out[token, head] = a[token, head] @ weights[head]^T, for a small matrix in each head.
 //
 // A warp keeps 32 of a head's rows, over a slice of K, in its registers, and streams tiles of 16 tokens past
-// them. Both operands come straight from global memory, 8 neighbouring k to a lane. That is not the order in
-// which the tensor cores number k, but a dot product does not mind as long as both sides agree.
+// them from a ring in shared memory. A lane takes 8 neighbouring k of both. That is not the order in which
+// the tensor cores number k, but a dot product does not mind as long as both sides agree.
 //
-// Macros: TYPE, DEPTH (K), COLUMNS (N), K_WARPS, COLUMN_WARPS.
+// Macros: TYPE, DEPTH (K), COLUMNS (N), K_WARPS, COLUMN_WARPS, BLOCK_FP8 (whether the weights are),
+// RING_TILES, SHARED_BYTES.
 #pragma once
 
 #include "../../moe/native/rows.cuh"
+#include "copies.cuh"
 #include "mma.cuh"
 
 constexpr int kWarps = K_WARPS * COLUMN_WARPS, kThreads = 32 * kWarps;
@@ -16,10 +18,18 @@ constexpr int kRowVectors = DEPTH / 8;
 constexpr int kSteps = DEPTH / 32 / K_WARPS;  // of 32 k, in a warp
 constexpr int kPiecesInRow = kBlockColumns / 8;
 
-// Its strides count vectors, and the weights are dense.
+#if BLOCK_FP8
+using WeightVector = u64;
+#else
+using WeightVector = Vector;
+#endif
+constexpr int kScaleBlock = 128;  // rows, and k
+
+// Its strides count vectors, and the weights and their scales are dense.
 struct HeadOperands {
   const Vector* a;
-  const Vector* weights;
+  const WeightVector* weights;
+  const float* weight_scales;
   i64 token_stride;
   i64 head_stride;
   int tokens;
@@ -29,8 +39,8 @@ struct HeadOperands {
 
   template <class Params>
   DEVICE static HeadOperands of(const Params& p) {
-    return {p.a,      p.weights, p.token_stride, p.head_stride,
-            p.tokens, p.heads,   p.token_step,   p.has_final_weights};
+    return {p.a,      p.weights, p.weight_scales, p.token_stride,     p.head_stride,
+            p.tokens, p.heads,   p.token_step,    p.has_final_weights};
   }
 };
 
@@ -45,7 +55,7 @@ struct HeadBlock {
         head(index / kColumnBlocks % heads),
         first_token(index / kColumnBlocks / heads * kTileTokens) {}
 
-  DEVICE const Vector* weights(const HeadOperands& in) const {
+  DEVICE const WeightVector* weights(const HeadOperands& in) const {
     return in.weights + (static_cast<i64>(head) * COLUMNS + first_column) * kRowVectors;
   }
 };
@@ -54,24 +64,62 @@ struct HeadBlock {
 DEVICE void prefetch_head(const HeadOperands& in, const HeadBlock& block) {
   constexpr int kShare = kBlockColumns * kRowVectors / kWarps;
   if (block.first_token > 0 || threadIdx.x % 32 > 0) return;
-  bulk_prefetch_l2(block.weights(in) + threadIdx.x / 32 * kShare, kShare * sizeof(Vector));
+  bulk_prefetch_l2(block.weights(in) + threadIdx.x / 32 * kShare, kShare * sizeof(WeightVector));
 }
 
-// A lane's part of one row of either operand.
+// A lane's part of one row of weights.
 using Fragment = Vector[kSteps];
 
-DEVICE void load_fragment(Fragment& fragment, const Vector* first, bool is_present = true) {
+DEVICE Vector widened(const Vector& values, float) { return values; }
+
+// Rounds as `dequantize` does, so the product has the bits that it would have with 16-bit weights.
+DEVICE Vector widened(u64 codes, float scale) {
+  float values[8];
 #pragma unroll
-  for (int step = 0; step < kSteps; ++step) fragment[step] = is_present ? first[4 * step] : Vector{};
+  for (int i = 0; i < 8; i += 2) widen_e4m3_pair(codes >> 8 * i, values + i);
+#pragma unroll
+  for (float& value : values) value *= scale;
+  return Vector::rounded(values, TYPE);
 }
 
-// Sixteen rows of weights by eight tokens. A lane has two of those rows, 8 apart, and one token.
-DEVICE void multiply(float (&sums)[4], const Fragment (&weights)[2], const Fragment& token) {
+// A lane's weights on their way to its registers. It has four rows, 8 apart, which share their scales.
+struct StoredWeights {
+  WeightVector vectors[4][kSteps];
+  float scales[kSteps];
+
+  DEVICE StoredWeights(const HeadOperands& in, const HeadBlock& block, int row, int first_vector) {
+    const WeightVector* first = block.weights(in) + row * kRowVectors + first_vector;
+    const u32 scale_row =
+        block.head * ceil_div(COLUMNS, kScaleBlock) + (block.first_column + row) / kScaleBlock;
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+      for (int part = 0; part < 4; ++part) vectors[part][step] = first[8 * part * kRowVectors + 4 * step];
+      const u32 scale_column = 8u * (first_vector + 4 * step) / kScaleBlock;
+      if constexpr (BLOCK_FP8)
+        scales[step] = in.weight_scales[scale_row * ceil_div(DEPTH, kScaleBlock) + scale_column];
+    }
+  }
+
+  DEVICE void widen(Fragment (&weights)[2][2]) const {
+#pragma unroll
+    for (int i = 0; i < 4 * kSteps; ++i)
+      weights[i % 4 / 2][i % 2][i / 4] = widened(vectors[i % 4][i / 4], scales[i / 4]);
+  }
+};
+
+// The warp's rows by eight tokens, sixteen rows to an instruction. A lane supplies a part of one token.
+DEVICE void multiply(float (&sums)[2][4], const Fragment (&weights)[2][2], const Vector* token) {
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
-    const auto &low = weights[0][step].words, &high = weights[1][step].words, &own = token[step].words;
-    multiply_add(sums, {low[0], high[0], low[1], high[1]}, {own[0], own[1]});
-    multiply_add(sums, {low[2], high[2], low[3], high[3]}, {own[2], own[3]});
+    const Vector own = token[4 * step];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int word = i / 2 * 2;
+      const auto &low = weights[i % 2][0][step].words, &high = weights[i % 2][1][step].words;
+      multiply_add(sums[i % 2], {low[word], high[word], low[word + 1], high[word + 1]},
+                   {own.words[word], own.words[word + 1]});
+    }
   }
 }
 
@@ -90,48 +138,74 @@ struct alignas(16) PartialSums {
   }
 };
 
+struct Tile {
+  Vector rows[kTileTokens][kRowVectors | 4];  // the padding puts neighbouring rows in other banks
+
+  // One batch of K_WARPS warps, which may be empty. Rows past the last token keep what they had, and reach
+  // no other token's sums.
+  DEVICE void fetch(const HeadOperands& in, int head, int first) {
+    const Vector* source = in.a + head * in.head_stride + first * in.token_stride;
+    const int vectors = min(in.tokens - first, kTileTokens) * kRowVectors;
+#pragma unroll 2
+    for (int index = threadIdx.x % (32 * K_WARPS); index < vectors; index += 32 * K_WARPS) {
+      const u32 token = u32(index) / kRowVectors, vector = u32(index) % kRowVectors;
+      start_copy(&rows[token][vector], source + token * in.token_stride + vector);
+    }
+    end_batch_of_copies();
+  }
+};
+
+struct Workspace {
+  PartialSums partial;
+  Tile ring[RING_TILES];
+};
+static_assert(sizeof(Workspace) == SHARED_BYTES, "head_product.py must agree on shared memory");
+
 // It waits for the kernel ahead. Whole warps call `store(token, column, vector)`, with a token's columns in
-// neighbouring lanes. The token may lie past the last. With scarce registers, half of the next tile is loaded
-// only after the stores.
-template <bool kScarceRegisters, class Store>
+// neighbouring lanes. The token may lie past the last.
+template <class Store>
 DEVICE void multiply_head(const HeadOperands& in, const HeadBlock& block, Store store) {
-  __shared__ PartialSums partial;
+  auto& [partial, ring] = dynamic_shared<Workspace>();
   const int warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, place = threadIdx.x % 4;
   const int slice = warp % K_WARPS, first_column = warp / K_WARPS * 32;
   const int first_vector = 4 * kSteps * slice + place;
 
-  const Vector* own_tokens = in.a + block.head * in.head_stride + first_vector;
-  const Vector* own_weights = block.weights(in) + (first_column + group) * kRowVectors + first_vector;
-  Fragment tokens[2], weights[2][2];
-  const auto load_tokens = [&](int first, int half) {
-    const int token = first + 8 * half + group;
-    load_fragment(tokens[half], own_tokens + token * in.token_stride, token < in.tokens);
-  };
   if (!in.has_final_weights) {
     prefetch_head(in, block);
     wait_for_previous_kernel();
   }
-#pragma unroll
-  for (int part = 0; part < 4; ++part)
-    load_fragment(weights[part / 2][part % 2], own_weights + 8 * part * kRowVectors);
-  wait_for_previous_kernel();
-  load_tokens(block.first_token, 0);
-  load_tokens(block.first_token, 1);
+  const StoredWeights stored(in, block, first_column + group, first_vector);
+  // Only the warps that fetch wait for the kernel ahead, so the others widen their weights meanwhile.
+  // Neighbouring blocks choose others, which spreads them over an SM's schedulers.
+  const bool fetches = warp / K_WARPS == blockIdx.x % COLUMN_WARPS;
+  if (fetches) {
+    wait_for_previous_kernel();
+#pragma unroll 1
+    for (int slot = 0; slot < RING_TILES; ++slot)
+      ring[slot].fetch(in, block.head, block.first_token + slot * in.token_step);
+  }
+  Fragment weights[2][2];
+  stored.widen(weights);
 
+  int slot = 0;
   for (int first = block.first_token; first < in.tokens; first += in.token_step) {
-    // Multiply, and send for the next tile
+    wait_for_batches<RING_TILES - 1>();
+    __syncthreads();  // the kernel ahead has ended, the tile is whole, and the last one's sums are read
+
+    // Multiply
 #pragma unroll
-    for (int quarter = 0; quarter < 4; ++quarter) {
-      float sums[4] = {};
-      multiply(sums, weights[quarter / 2], tokens[quarter % 2]);
-      const int token = quarter % 2 * 8 + 2 * place, column = first_column + quarter / 2 * 16 + group;
+    for (int half = 0; half < 2; ++half) {
+      float sums[2][4] = {};
+      multiply(sums, weights, &ring[slot].rows[8 * half + group][first_vector]);
 #pragma unroll
-      for (int index = 0; index < 4; ++index)
-        partial.values[slice][token + index % 2][column + index / 2 * 8] = sums[index];
+      for (int index = 0; index < 8; ++index) {
+        const int token = 8 * half + 2 * place + index % 2, column = first_column + index / 2 * 8 + group;
+        partial.values[slice][token][column] = sums[index / 4][index % 4];
+      }
     }
-    load_tokens(first + in.token_step, 0);
-    if constexpr (!kScarceRegisters) load_tokens(first + in.token_step, 1);
-    __syncthreads();  // all slices are there before any is added up
+    __syncthreads();  // all slices are there before any is added up, and the tile is free
+    if (fetches) ring[slot].fetch(in, block.head, first + RING_TILES * in.token_step);
+    if (++slot == RING_TILES) slot = 0;
 
     // Store
     const int pieces = min(in.tokens - first, kTileTokens) * kPiecesInRow;
@@ -140,7 +214,5 @@ DEVICE void multiply_head(const HeadOperands& in, const HeadBlock& block, Store 
       const int token = piece / kPiecesInRow, column = piece % kPiecesInRow * 8;
       store(first + token, block.first_column + column, partial.rounded(token, column));
     }
-    if constexpr (kScarceRegisters) load_tokens(first + in.token_step, 1);
-    __syncthreads();  // all have read before the next tile's sums are written
   }
 }

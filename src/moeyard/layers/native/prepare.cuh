@@ -13,13 +13,15 @@
 
 constexpr int kLatentVectors = COLUMNS / 8, kOutVectors = (COLUMNS + ROPE) / 8;
 constexpr int kThreadsInRope = ROPE ? ROPE / 16 : 1;
-// Holds a thread to 128 registers, which leaves room on the SM for the attention kernel to start.
-constexpr int kBlocksPerSm = 512 / kThreads;
+// Holds a thread to about 96 registers, so that with 128 heads the other jobs' blocks fit beside the
+// product's.
+constexpr int kBlocksPerSm = 640 / kThreads;
 
 // The cache's strides count bytes, and the others vectors.
 struct PrepareParams {
   const Vector* a;  // the queries
-  const Vector* weights;
+  const WeightVector* weights;
+  const float* weight_scales;
   const Vector* latent;
   const Vector* rope;
   const Vector* norm_weight;
@@ -188,7 +190,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   if (latent_block < 0) {
     const HeadOperands in = HeadOperands::of(p);
     const HeadBlock block(blockIdx.x, p.heads);
-    multiply_head</*kScarceRegisters=*/false>(in, block, [&](i64 token, int column, const Vector& result) {
+    multiply_head(in, block, [&](i64 token, int column, const Vector& result) {
       if (token < p.tokens) p.out[(token * p.heads + block.head) * kOutVectors + column / 8] = result;
     });
   } else if (rope_block < 0) {

@@ -68,4 +68,4 @@ def launch(plan: Plan, new: NewTokens, out: torch.Tensor) -> None:
         INTERLEAVED=new.interleaved,
     )
     blocks = product.blocks + latent_blocks + rope_blocks
-    plan.launch(source, params, Geometry((blocks,), product.threads, overlap=True))
+    plan.launch(source, params, Geometry((blocks,), product.threads, product.shared_bytes, overlap=True))
