@@ -1,5 +1,6 @@
 """The native GEMM's tile heights, and the tiles that its producer posts for the consumers."""
 
+import dataclasses
 import math
 
 import pytest
@@ -12,6 +13,8 @@ from moeyard.matmul.native import gemm, space
 from moeyard.matmul.samples import grouped_error, in_format, offsets_of, product_error, random_values
 from moeyard.matmul.weight import MAX_N
 from moeyard.runtime.device import H100
+from moeyard.runtime.plan import Plan
+from moeyard.warmup import stand_ins
 
 TALL_HEIGHTS = [96, *range(104, 209, 8), 224, 240, 256]
 
@@ -53,6 +56,47 @@ def test_a_released_configuration_keeps_its_stages_where_no_tile_can_be_posted()
     case = problem(96, a_format="fp8_row", w_format="fp8_row", experts=512)
     config = plain_tile(case, 96, "tma")
     assert config.stages == 7 and not dict(gemm.kernel_source(case, config).constants)["POSTS_TILES"]
+
+
+@pytest.mark.parametrize(
+    ("w_format", "rows", "tiles", "blocks"),
+    [
+        ("fp8_block", 8, 100, 100),
+        ("fp8_block", 8, 133, 67),
+        ("fp8_block", 8, 288, 96),
+        ("bf16", 8, 400, 100),
+        ("bf16", 8, 529, 132),  # too many waves
+        ("bf16", 16, 144, 132),  # two tiles read each weight
+        ("mxfp4", 8, 288, 132),
+    ],
+)
+def test_a_few_waves_that_memory_bounds_have_one_size(w_format, rows, tiles, blocks):
+    n, plan = 128 * tiles, Plan(H100)
+    config = plain_tile(problem(rows, n, 256, w_format=w_format), 8)
+    a, w = stand_ins.empty(rows, 256, dtype=torch.bfloat16), stand_ins.packed(w_format, (n, 256), H100.arch)
+    plan.add(my.gemm, a, w, config=str(config))
+    assert plan.steps[0].geometry.grid == (blocks,)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("a_format", "w_format"), [SERVED[2], SERVED[3], SERVED[6]])
+@pytest.mark.parametrize("multicast", [1, 2])
+def test_even_waves_leave_out_no_tile(device, a_format, w_format, multicast):
+    """Each busy expert has 22 tiles, so 6 fill a wave."""
+    experts, n, k = 26, 2816, 256
+    w = in_format(random_values(experts, n, k, device=device), w_format)
+    packed, case = my.pack_weight(w), problem(20, n, k, a_format, w_format, experts)
+    config = dataclasses.replace(plain_tile(case, 32), multicast=multicast)
+    assert config in space.candidates(case, H100)
+    for busy in (6, 7, 12, 13, 19, 24, 25):
+        counts = [20] * busy + [0] * (experts - busy)
+        a, offsets = (
+            in_format(random_values(sum(counts), k, device=device), a_format),
+            offsets_of(counts, device),
+        )
+        out = torch.full((sum(counts), n), math.nan, dtype=torch.bfloat16, device=device)
+        my.grouped_gemm(a, packed, offsets=offsets, expected_rows=20, out=out, config=str(config))
+        assert grouped_error(out, a, w, counts) <= 5e-3, busy
 
 
 @pytest.mark.hopper

@@ -5,10 +5,8 @@
 
 static_assert(QUANTIZE == kNotAtAll || (QUANTIZE == kByGroup && kPiecesInRow == quant::kPiecesInGroup));
 
-// These bounds leave room on the SM for the kernels ahead and behind. They hold a thread to 168 registers, or
-// in a wide block of a small batch to 96, with which it can start beside the merge.
-constexpr bool kStartsBeside = COLUMN_WARPS > 1 && RING_TILES == 1 && QUANTIZE == kNotAtAll;
-constexpr int kBoundThreads = kStartsBeside ? 640 : kThreads < 384 ? 384 : kThreads;
+// Holds a thread to 168 registers, which leaves room on the SM for the kernels ahead and behind.
+constexpr int kBlocksPerSm = ceil_div(384, kThreads);
 
 struct ByHeadParams {
   const Vector* a;
@@ -24,7 +22,7 @@ struct ByHeadParams {
   bool has_final_weights;
 };
 
-extern "C" __global__ void __launch_bounds__(kBoundThreads, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     gemm_by_head(const __grid_constant__ ByHeadParams p) {
   const HeadOperands in = HeadOperands::of(p);
   const HeadBlock block(blockIdx.x, p.heads);

@@ -13,9 +13,8 @@
 
 constexpr int kLatentVectors = COLUMNS / 8, kOutVectors = (COLUMNS + ROPE) / 8;
 constexpr int kThreadsInRope = ROPE ? ROPE / 16 : 1;
-// Holds a thread to about 96 registers, so that with 128 heads the other jobs' blocks fit beside the
-// product's.
-constexpr int kBlocksPerSm = 640 / kThreads;
+// Holds a thread to 128 registers, which leaves room on the SM for the attention kernel to start.
+constexpr int kBlocksPerSm = 512 / kThreads;
 
 // The cache's strides count bytes, and the others vectors.
 struct PrepareParams {

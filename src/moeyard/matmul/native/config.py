@@ -15,6 +15,7 @@ _DECODE_AHEAD_REGISTERS = 32  # that the faster 8-bit loop takes
 WIDEST_PIECE = 200  # tokens, whose sums and partial sums both fit a thread's registers
 _SPARE_SCALE_SLOTS = 5  # beyond one for each stage
 _RESERVED_SHARED_BYTES = 1024  # the system takes this much for each block
+_MOST_EVEN_WAVES = 4  # with more, it measured no faster
 _LOOP_REGISTERS = 16  # that the faster 16-bit loop takes from those of the other widths
 
 
@@ -97,7 +98,7 @@ def _needed_registers(problem: Problem, config: NativeConfig) -> tuple[int, int 
         if route.operand.bits == 16:
             return sums + partial_sums + 48 + others, None
         needed = sums + partial_sums + 16 + others
-        if may_mix_decode(problem, config):
+        if _may_mix_decode(problem, config):
             return needed, _mixing_registers(problem, config, sums - partial_sums)
         return needed, _DECODE_AHEAD_REGISTERS if config.tokens > 64 else None
     if route.weight_terms > 1 or problem.weights.element.bits == 16:
@@ -113,7 +114,12 @@ def _mixing_registers(problem: Problem, config: NativeConfig, for_one_piece: int
     return 16 if problem.grouping == "dense" else 8
 
 
-def may_mix_decode(problem: Problem, config: NativeConfig) -> bool:
+def mixes_decode(problem: Problem, config: NativeConfig) -> bool:
+    divided = _may_mix_decode(problem, config) and registers(problem, config)
+    return bool(divided and not divided.is_scarce)
+
+
+def _may_mix_decode(problem: Problem, config: NativeConfig) -> bool:
     """Whether multiply_4_bit_as_fp8.cuh serves the tile, if there are registers for it."""
     is_plain = config.strips == 1 and not (problem.gathered or scales_each_panel(problem))
     return is_plain and config.tokens > 64 and problem.weights.element.bits == 4 and adds_by_panel(problem)
@@ -143,6 +149,14 @@ def width_step(problem: Problem, config: NativeConfig) -> int:
     if problem.grouping == "dense" or config.tokens < 48 or config.slices > 1:
         return config.tokens
     return 64 if config.columns else 32 if config.tokens > 96 else 16
+
+
+def most_even_waves(problem: Problem, config: NativeConfig) -> int:
+    """Up to this many waves of tiles are all given the same size, so that the last too keeps memory busy."""
+    has_few_rows = problem.m <= config.tokens if problem.grouping == "dense" else config.tokens <= 32
+    # An SM cannot decode 4-bit weights much faster than its share of memory brings them.
+    is_memory_bound = has_few_rows and problem.weights.element.bits > 4
+    return _MOST_EVEN_WAVES if is_memory_bound and config.slices == config.blocks == 1 else 0
 
 
 def has_half_pair(problem: Problem, config: NativeConfig) -> bool:

@@ -120,7 +120,8 @@ def kernel_source(
         STAGED_STORE=config.epilogue == "tma" and staged,
         PAIRED_STORES=paired and problem.output != "gated",
         SCARCE_REGISTERS=registers.is_scarce,
-        MIXES_DECODE=shape.may_mix_decode(problem, config) and not registers.is_scarce,
+        MIXES_DECODE=shape.mixes_decode(problem, config),
+        MOST_EVEN_WAVES=0 if problem.grouping == "dense" else shape.most_even_waves(problem, config),
         WIDEST_PIECE=shape.WIDEST_PIECE,
         PRODUCER_WARPS=registers.producer_warps,
         CONSUMER_REGISTERS=registers.consumer,
@@ -146,6 +147,9 @@ def _geometry(plan: Plan, source: KernelSource, problem: Problem, config: Native
         resident = (
             plan.resident_clusters(source, block) if config.cluster > 1 else info.sm_count * config.blocks
         )
+        waves = ceil_div(clusters, resident)
+        if problem.grouping == "dense" and waves <= shape.most_even_waves(problem, config):
+            resident = ceil_div(clusters, waves)  # a grouped kernel counts its own tiles, in `Walk`
         clusters = min(clusters, resident)
     return block._replace(grid=(clusters * config.cluster,))
 

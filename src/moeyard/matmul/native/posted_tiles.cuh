@@ -43,12 +43,11 @@ class TileSlots {
 
 template <class Work>
 DEVICE void for_each_posted_tile(const Params& p, Work work) {
-  const u32 token_tiles =
-      kGrouped ? as_uniform(expert_table()[MAX_EXPERTS - 1].tiles_so_far) : ceil_div(p.m, TOKENS);
-  const u32 tiles = token_tiles * count_row_tiles(p);
+  const u32 tiles = count_tiles</*kByWarp=*/true>(p);
+  const Walk walk(tiles);
   TileSlots slots;
-  for (u32 index = blockIdx.x / kClusterSize; index < tiles; index += gridDim.x / kClusterSize) {
-    work(slots, /*is_first=*/index < gridDim.x / kClusterSize);
+  for (u32 index = walk.first(); index < tiles; index += walk.step()) {
+    work(slots, /*is_first=*/index < walk.step());
     slots.advance();
   }
 }

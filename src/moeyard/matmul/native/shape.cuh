@@ -140,9 +140,6 @@ DEVICE void follow_previous_kernel() {
   let_next_kernel_start();
 }
 
-// Tells the assembler that the lanes agree. It then keeps the value, and a branch on it does not diverge.
-DEVICE u32 as_uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
-
 DEVICE float load_shared_float(u32 address) {
   float value;
   asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address) : "memory");

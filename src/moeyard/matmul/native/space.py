@@ -162,10 +162,7 @@ def _is_sensible(problem: Problem, config: NativeConfig) -> bool:
 
 
 def _may_be_snug(problem: Problem, config: NativeConfig) -> bool:
-    if problem.grouping != "dense" or config.multicast > 1 or not shape.may_mix_decode(problem, config):
-        return False
-    registers = shape.registers(problem, config)
-    return registers is not None and not registers.is_scarce
+    return problem.grouping == "dense" and config.multicast == 1 and shape.mixes_decode(problem, config)
 
 
 def _holds_pairs(problem: Problem, config: NativeConfig) -> bool:

@@ -181,13 +181,40 @@ DEVICE bool find_tile(const Params& p, u32 index, Tile& tile) {
   return true;
 }
 
+// The tiles of a cluster. The few of a short last wave could not keep memory busy. So with up to
+// MOST_EVEN_WAVES waves, some clusters idle, and all the waves have the same size.
+class Walk {
+ public:
+  DEVICE explicit Walk(u32 tiles) {
+    if (MOST_EVEN_WAVES == 0 || tiles <= clusters() || tiles > MOST_EVEN_WAVES * clusters()) return;
+    idle = clusters() - ceil_div(tiles, ceil_div(tiles, clusters()));
+    if (first() >= step()) skipped = tiles;
+  }
+
+  DEVICE u32 first() const { return blockIdx.x / kClusterSize + skipped; }
+  DEVICE u32 step() const { return clusters() - idle; }
+
+ private:
+  DEVICE static u32 clusters() { return gridDim.x / kClusterSize; }
+
+  u32 idle = 0;
+  u32 skipped = 0;  // all, by a cluster that idles
+};
+
+template <bool kByWarp>
+DEVICE u32 count_tiles(const Params& p) {
+  if constexpr (!kGrouped) return ceil_div(p.m, TOKENS) * count_row_tiles(p);
+  const u32 token_tiles = expert_table()[MAX_EXPERTS - 1].tiles_so_far;
+  return (kByWarp ? as_uniform(token_tiles) : token_tiles) * count_row_tiles(p);
+}
+
 // A block that cuts K takes one tile, so that its scratch memory is never reused.
 template <bool kByWarp, class Work>
 DEVICE void for_each_tile(const Params& p, Work work) {
+  const Walk walk(MOST_EVEN_WAVES ? count_tiles<kByWarp>(p) : 0);
   Tile tile;
-  for (u32 index = blockIdx.x / kClusterSize; find_tile<kByWarp>(p, index, tile);
-       index += gridDim.x / kClusterSize) {
-    work(tile, /*is_first=*/index < gridDim.x / kClusterSize);
+  for (u32 index = walk.first(); find_tile<kByWarp>(p, index, tile); index += walk.step()) {
+    work(tile, /*is_first=*/index < walk.step());
     if constexpr (kSlices > 1) break;
   }
 }

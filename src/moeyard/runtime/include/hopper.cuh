@@ -17,8 +17,10 @@ DEVICE bool elect_one() {
   return elected;
 }
 
-// The warp's index, in a form that the compiler knows to be the same in all its lanes.
-DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+// Tells the assembler that the lanes agree. It then keeps the value, and a branch on it does not diverge.
+DEVICE u32 as_uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
+
+DEVICE int warp_index() { return as_uniform(threadIdx.x / 32); }
 
 // ---- Overlapped launches
 
