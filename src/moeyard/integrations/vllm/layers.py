@@ -152,7 +152,8 @@ class Decoder:
         return f"decode steps of up to {MOST_EAGER_TOKENS} tokens"
 
     def refresh(self) -> None:
-        self._zeros.zero_()  # the deepest sleep discards them with the weights
+        with torch.inference_mode():
+            self._zeros.zero_()  # the deepest sleep discards them with the weights
         for each in self.blocks:
             each.refresh()
         self._writes_followed = self._writes.count()
