@@ -14,6 +14,7 @@ from moeyard.layers.synthetic import SMALL, Batch, LayerWeights, empty_cache, ra
 from moeyard.moe.samples import FP8_LAYER_LIMIT, LAYER_LIMIT
 from moeyard.runtime import memo
 from moeyard.runtime.accuracy import worst_row_error
+from moeyard.runtime.device import device_info
 from moeyard.runtime.ops import OPS
 from moeyard.verify import sweep
 
@@ -246,7 +247,9 @@ def test_a_quantized_kv_up_gives_the_bits_of_its_rounded_values(device, format, 
     sizes = replace(SMALL, nope=nope)
     weights, batch = LayerWeights.random(sizes, device), Batch.random(sizes, 2, 9, device)
     stored, x = my.quantize(weights.attention["kv_up"], format), random_rows(2, HIDDEN, device=device)
-    block, plain = (weights.mla_block(kv_up=each).bfloat16() for each in (stored, stored.dequantize(x.dtype)))
+    backend = None if device_info(device).arch == "sm_90" else "torch"  # Triton may order the sums otherwise
+    forms = stored, stored.dequantize(x.dtype)
+    block, plain = (weights.mla_block(kv_up=each, backend=backend).bfloat16() for each in forms)
     assert block.key_up.itemsize == block.value_up.itemsize == element_bytes
     assert same_bits(block(x, *batch), plain(x, *batch))
 

@@ -24,9 +24,7 @@ def test_a_rows_bits_depend_on_no_other_row_and_on_no_shape_of_block(device, nat
     a, w = random_rows(73, 2, 512, device=device), random_rows(2, 128, 512, device=device)
     alone = my.gemm_by_head(a[33:34], w, backend=native)
     a[32], a[34, 1, 3] = torch.nan, torch.inf
-    monkeypatch.setattr(
-        head_product, "_WARPS_PER_SM", 0
-    )  # so that one block takes more tiles than its ring holds
+    monkeypatch.setattr(head_product, "_WARPS_PER_SM", 0)  # one block takes more tiles than its ring holds
     plain = my.gemm_by_head(a, w, backend=native)
     assert same_bits(plain[33:34], alone) and plain[:32].isfinite().all() and plain[35:].isfinite().all()
     expected = my.quantize(plain, "fp8_group", backend="torch")
@@ -42,9 +40,14 @@ def test_block_fp8_gives_the_bits_of_its_rounded_values(device, backend, n, k, d
     scales = torch.rand(2, -(-k // 128), -(-n // 128), device=device).mT / 100
     codes[1, n - 1, k - 1] = 0x7F
     w = my.QuantizedTensor(codes.byte(), scales, "fp8_block")
-    out, expected = (my.gemm_by_head(a, each, backend=backend) for each in (w, w.dequantize(dtype)))
-    assert same_bits(out[:, :-1], expected[:, :-1]) and out[:, :-1].isfinite().all()
-    assert out[:, -1].isnan().all()
+    rounded = w.dequantize(dtype)
+    out, expected = (my.gemm_by_head(a, each, backend=backend) for each in (w, rounded))
+    assert out[:, :-1].isfinite().all() and out[:, -1].isnan().all()
+    if backend != "triton":  # its compiler orders a sum by the width of what was loaded
+        assert same_bits(out[:, :-1], expected[:, :-1])
+    one_hot = torch.eye(k, dtype=dtype, device=device)[:, None].repeat(1, 2, 1)
+    each_weight = my.gemm_by_head(one_hot, w, backend=backend)
+    assert torch.equal(each_weight[:, :-1], rounded.flatten(0, 1).T[:, :-1])
 
 
 def test_sizes_that_the_native_kernel_lacks_are_declined(device, native):

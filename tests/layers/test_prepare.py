@@ -66,6 +66,8 @@ def test_the_fused_kernel_has_the_bits_of_its_parts(device, native, kind, rope, 
 
 def test_a_key_up_in_block_fp8_gives_the_bits_of_its_rounded_values(device, backend):
     call = call_of(device)
+    if backend == "triton":  # which may order the sums otherwise, so each gets one term
+        call["q"][..., 1:128] = 0
     stored = my.quantize(call["key_up"], "fp8_block")
     forms = stored, stored.dequantize(torch.bfloat16)
     assert same_bits(*(my.mla_prepare(**call | {"key_up": each}, backend=backend) for each in forms))

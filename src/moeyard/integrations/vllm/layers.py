@@ -126,9 +126,7 @@ class Decoder:
         norms.append(model.norm if self._is_last else norms[-1])
         blocks.check_norms(*norms)
         self._first_norm = norms[0]
-        self._zeros = torch.zeros_like(
-            norms[0].weight, dtype=torch.float32
-        )  # added in place of a cast's launch
+        self._zeros = torch.zeros_like(norms[0].weight, dtype=torch.float32)  # adding them saves a cast
         self._replaced = list({module for each in (*theirs, norms[-1]) for module in each.modules()})
         if reason := self.why_idle() or _why_own_forward(model):
             raise Declined(reason)
