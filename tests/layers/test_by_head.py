@@ -50,6 +50,19 @@ def test_block_fp8_gives_the_bits_of_its_rounded_values(device, backend, n, k, d
     assert torch.equal(each_weight[:, :-1], rounded.flatten(0, 1).T[:, :-1])
 
 
+@pytest.mark.parametrize(
+    ("tokens", "n", "k", "dtype"), [(1, 128, 512, torch.bfloat16), (27, 160, 192, torch.float16)]
+)
+def test_block_fp8_is_the_product_in_float64(device, backend, tokens, n, k, dtype):
+    a = random_rows(tokens, 3, k, device=device, dtype=dtype)
+    codes = torch.randn(3, n, k, device=device).to(torch.float8_e4m3fn)
+    scales = 0.1 + torch.rand(3, -(-n // 128), -(-k // 128), device=device)
+    spread = scales.repeat_interleave(128, dim=1).repeat_interleave(128, dim=2)[:, :n, :k]
+    expected = torch.einsum("thk,hnk->thn", a.double(), (codes.float() * spread).to(dtype).double())
+    out = my.gemm_by_head(amid_nan(a), my.QuantizedTensor(codes, scales, "fp8_block"), backend=backend)
+    assert worst_row_error(out.view(expected.shape), expected) < ROUNDING_LIMIT
+
+
 def test_sizes_that_the_native_kernel_lacks_are_declined(device, native):
     a, w = random_rows(2, 2, 40, device=device), random_rows(2, 20, 40, device=device)
     with pytest.raises(my.BackendError, match="a head's matrix is 20 by 40"):
