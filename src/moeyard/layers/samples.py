@@ -15,6 +15,7 @@ from moeyard.layers.mlp import MLPBlock
 from moeyard.layers.rope import rope_table
 from moeyard.layers.synthetic import SMALL, Batch, LayerWeights, empty_cache, random_norm, random_rows
 from moeyard.matmul.api import Activations
+from moeyard.matmul.samples import in_format, random_values
 from moeyard.matmul.weight import Weight, pack_weight
 from moeyard.moe.samples import FP8_LAYER_LIMIT, LAYER_LIMIT, Experts, exact_route, exact_swiglu
 from moeyard.runtime.accuracy import ROUNDING_LIMIT, worst_row_error
@@ -99,10 +100,15 @@ def rms_norm_samples(device: torch.device) -> Iterator[Sample]:
 
 def gemm_by_head_samples(device: torch.device) -> Iterator[Sample]:
     torch.manual_seed(0)
-    for n, k, format in ((128, 512, None), (128, 512, "fp8_group"), (256, 192, "fp8_row")):
-        a, w = random_rows(19, 3, k, device=device), random_rows(3, n, k, device=device)
-        expected = (a.double()[:, :, None] * w.double()).sum(dim=3).flatten(1)
-        case = f"{n} by {k}{f', to {format}' if format else ''}"
+    for n, k, stored, format in (
+        (128, 512, "bf16", None),
+        (128, 512, "bf16", "fp8_group"),
+        (256, 192, "bf16", "fp8_row"),
+        (128, 512, "fp8_block", None),
+    ):
+        a, w = random_rows(19, 3, k, device=device), _head_weight(stored, 3, n, k, device=device)
+        expected = (a.double()[:, :, None] * values_of(w, a.dtype).double()).sum(dim=3).flatten(1)
+        case = f"{n} by {k} in {stored}{f', to {format}' if format else ''}"
         yield Sample(
             case, {"a": a, "w": w, "out_format": format}, functools.partial(compare_rows, expected=expected)
         )
@@ -110,7 +116,12 @@ def gemm_by_head_samples(device: torch.device) -> Iterator[Sample]:
 
 def mla_prepare_samples(device: torch.device) -> Iterator[Sample]:
     torch.manual_seed(0)
-    for kind, interleaved in (("bf16", True), ("fp8", False), ("fp8_656", True)):
+    for kind, stored, interleaved in (
+        ("bf16", "bf16", True),
+        ("fp8", "bf16", False),
+        ("fp8_656", "bf16", True),
+        ("bf16", "fp8_block", True),
+    ):
         latent, rope = random_rows(_TOKENS, 576, device=device).split((512, 64), dim=1)
         arguments = {
             "kv": empty_cache(kind, 4, 4, 576, device),
@@ -119,12 +130,12 @@ def mla_prepare_samples(device: torch.device) -> Iterator[Sample]:
             "rope": rope,
             "positions": torch.randint(99, (_TOKENS,), device=device),
             "slots": torch.randperm(16, device=device)[:_TOKENS],
-            "key_up": random_rows(3, 512, 128, device=device) / 11,
+            "key_up": _head_weight(stored, 3, 512, 128, device=device),
             "norm_weight": random_norm(512, device),
             "rope_table": rope_table(99, 64, device=device),
             "interleaved": interleaved,
         }
-        yield Sample(f"to {kind}", arguments, functools.partial(judge_prepared, arguments))
+        yield Sample(f"key_up in {stored}, to {kind}", arguments, functools.partial(judge_prepared, arguments))
 
 
 def judge_prepared(call: Mapping[str, Any], queries: torch.Tensor) -> Iterator[Error]:
@@ -134,7 +145,8 @@ def judge_prepared(call: Mapping[str, Any], queries: torch.Tensor) -> Iterator[E
         exact_rope(rows, angles, call["interleaved"])
         for rows in (call["q"][..., nope:], call["rope"][:, None])
     )
-    absorbed = torch.einsum("thk,hlk->thl", call["q"][..., :nope].double(), call["key_up"].double())
+    key_up = values_of(call["key_up"], call["q"].dtype)
+    absorbed = torch.einsum("thk,hlk->thl", call["q"][..., :nope].double(), key_up.double())
     stored = cached_rows(call["kv"]).flatten(0, 1)[call["slots"]]
     stored_limit = FP8_LIMIT if call["kv"].itemsize == 1 else ROUNDING_LIMIT
     width = absorbed.shape[2]
@@ -218,6 +230,10 @@ def _quantizing_limit(rows: Activations) -> float:
     if not isinstance(rows, QuantizedTensor):
         return 0
     return FP8_LIMIT if rows.record.element is E4M3 else _COARSE_LIMIT
+
+
+def _head_weight(format: str, *shape: int, device: torch.device) -> Weight:
+    return in_format(random_values(*shape, device=device) / shape[-1] ** 0.5, format)
 
 
 def _product(a: torch.Tensor, w: Weight) -> torch.Tensor:
