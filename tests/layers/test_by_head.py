@@ -4,7 +4,8 @@ from layer_checks import amid_nan, same_bits
 
 import moeyard as my
 from moeyard.layers.native import head_product
-from moeyard.layers.synthetic import random_rows
+from moeyard.layers.synthetic import random_rows, random_weight
+from moeyard.runtime import memo
 from moeyard.runtime.accuracy import ROUNDING_LIMIT, worst_row_error
 
 
@@ -20,13 +21,17 @@ def test_it_is_the_product_in_float64(device, backend, tokens, heads, n, k, dtyp
     assert my.gemm_by_head(a[:0], w, out_format="fp8_group", backend=backend).shape == (0, heads * n)
 
 
-def test_a_rows_bits_depend_on_no_other_row_and_on_no_shape_of_block(device, native, monkeypatch):
-    a, w = random_rows(73, 2, 512, device=device), random_rows(2, 128, 512, device=device)
+@pytest.mark.parametrize("stored", ["bf16", "fp8_block"])
+def test_a_rows_bits_depend_on_no_other_row_and_on_no_shape_of_block(device, native, monkeypatch, stored):
+    a, w = random_rows(73, 2, 512, device=device), random_weight(stored, 2, 128, 512, device=device)
+    spread = my.gemm_by_head(a, w, backend=native)  # a block for each tile
     alone = my.gemm_by_head(a[33:34], w, backend=native)
     a[32], a[34, 1, 3] = torch.nan, torch.inf
     monkeypatch.setattr(head_product, "_WARPS_PER_SM", 0)  # one block takes more tiles than its ring holds
+    memo.forget()
     plain = my.gemm_by_head(a, w, backend=native)
     assert same_bits(plain[33:34], alone) and plain[:32].isfinite().all() and plain[35:].isfinite().all()
+    assert same_bits((plain[:32], plain[35:]), (spread[:32], spread[35:]))
     expected = my.quantize(plain, "fp8_group", backend="torch")
     assert same_bits(my.gemm_by_head(a, w, out_format="fp8_group", backend=native), expected)
 

@@ -5,8 +5,10 @@ from transformers import DeepseekV3Config
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3RotaryEmbedding
 
 import moeyard as my
+from moeyard.layers.native import head_product
 from moeyard.layers.samples import judge_prepared
-from moeyard.layers.synthetic import empty_cache, random_norm, random_rows
+from moeyard.layers.synthetic import empty_cache, random_norm, random_rows, random_weight
+from moeyard.runtime import memo
 
 PAGES, PAGE_SIZE, POSITIONS = 7, 3, 50
 
@@ -71,6 +73,15 @@ def test_a_key_up_in_block_fp8_gives_the_bits_of_its_rounded_values(device, back
     stored = my.quantize(call["key_up"], "fp8_block")
     forms = stored, stored.dequantize(torch.bfloat16)
     assert same_bits(*(my.mla_prepare(**call | {"key_up": each}, backend=backend) for each in forms))
+
+
+@pytest.mark.parametrize("stored", ["bf16", "fp8_block"])
+def test_a_block_that_takes_several_tiles_gives_the_same_bits(device, native, monkeypatch, stored):
+    call = call_of(device, tokens=20, key_up=random_weight(stored, 2, 512, 128, device=device))
+    spread = my.mla_prepare(**call, backend=native)
+    monkeypatch.setattr(head_product, "_WARPS_PER_SM", 0)
+    memo.forget()
+    assert same_bits(my.mla_prepare(**call, backend=native), spread)
 
 
 def test_padding_rows_and_bad_positions_stay_in_their_rows(device, backend):

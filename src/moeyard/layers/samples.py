@@ -135,7 +135,9 @@ def mla_prepare_samples(device: torch.device) -> Iterator[Sample]:
             "rope_table": rope_table(99, 64, device=device),
             "interleaved": interleaved,
         }
-        yield Sample(f"key_up in {stored}, to {kind}", arguments, functools.partial(judge_prepared, arguments))
+        yield Sample(
+            f"key_up in {stored}, to {kind}", arguments, functools.partial(judge_prepared, arguments)
+        )
 
 
 def judge_prepared(call: Mapping[str, Any], queries: torch.Tensor) -> Iterator[Error]:

@@ -1,11 +1,12 @@
 // out[token, head] = a[token, head] @ weights[head]^T, for a small matrix in each head.
 //
 // A warp keeps 32 of a head's rows, over a slice of K, in its registers, and streams tiles of 16 tokens past
-// them from a ring in shared memory. A lane takes 8 neighbouring k of both. That is not the order in which
-// the tensor cores number k, but a dot product does not mind as long as both sides agree.
+// them, through a ring in shared memory if there are several. A lane takes 8 neighbouring k of both. That is
+// not the order in which the tensor cores number k, but a dot product does not mind as long as both sides
+// agree.
 //
 // Macros: TYPE, DEPTH (K), COLUMNS (N), K_WARPS, COLUMN_WARPS, BLOCK_FP8 (whether the weights are),
-// RING_TILES, SHARED_BYTES.
+// RING_TILES (0 if no block has more than one tile), SHARED_BYTES.
 #pragma once
 
 #include "../../moe/native/rows.cuh"
@@ -67,8 +68,13 @@ DEVICE void prefetch_head(const HeadOperands& in, const HeadBlock& block) {
   bulk_prefetch_l2(block.weights(in) + threadIdx.x / 32 * kShare, kShare * sizeof(WeightVector));
 }
 
-// A lane's part of one row of weights.
+// A lane's part of one row of either operand.
 using Fragment = Vector[kSteps];
+
+DEVICE void load_fragment(Fragment& fragment, const Vector* first, bool is_present = true) {
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) fragment[step] = is_present ? first[4 * step] : Vector{};
+}
 
 DEVICE Vector widened(const Vector& values, float) { return values; }
 
@@ -109,10 +115,10 @@ struct StoredWeights {
 };
 
 // The warp's rows by eight tokens, sixteen rows to an instruction. A lane supplies a part of one token.
-DEVICE void multiply(float (&sums)[2][4], const Fragment (&weights)[2][2], const Vector* token) {
+DEVICE void multiply(float (&sums)[2][4], const Fragment (&weights)[2][2], const Fragment& token) {
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
-    const Vector own = token[4 * step];
+    const Vector& own = token[step];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int word = i / 2 * 2;
@@ -157,27 +163,48 @@ struct Tile {
 
 struct Workspace {
   PartialSums partial;
+#if RING_TILES
   Tile ring[RING_TILES];
+#endif
 };
 static_assert(sizeof(Workspace) == SHARED_BYTES, "head_product.py must agree on shared memory");
 
-// It waits for the kernel ahead. Whole warps call `store(token, column, vector)`, with a token's columns in
-// neighbouring lanes. The token may lie past the last.
-template <class Store>
-DEVICE void multiply_head(const HeadOperands& in, const HeadBlock& block, Store store) {
-  auto& [partial, ring] = dynamic_shared<Workspace>();
-  const int warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, place = threadIdx.x % 4;
-  const int slice = warp % K_WARPS, first_column = warp / K_WARPS * 32;
-  const int first_vector = 4 * kSteps * slice + place;
+// What a lane takes of its block's weights, and of each token.
+struct Lane {
+  int group = threadIdx.x % 32 / 4, place = threadIdx.x % 4;
+  int slice = threadIdx.x / 32 % K_WARPS, column_warp = threadIdx.x / 32 / K_WARPS;
+  int first_column = 32 * column_warp + group, first_vector = 4 * kSteps * slice + place;
 
-  if (!in.has_final_weights) {
-    prefetch_head(in, block);
-    wait_for_previous_kernel();
+  // Eight of a tile's tokens, of which this lane has a part of the one that `group` counts.
+  DEVICE void multiply_half(PartialSums& partial, int half, const Fragment (&weights)[2][2],
+                            const Fragment& token) const {
+    float sums[2][4] = {};
+    multiply(sums, weights, token);
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      partial.values[slice][8 * half + 2 * place + i % 2][first_column + i / 2 * 8] = sums[i / 4][i % 4];
   }
-  const StoredWeights stored(in, block, first_column + group, first_vector);
+};
+
+template <class Store>
+DEVICE void store_tile(const HeadOperands& in, const HeadBlock& block, int first, Store store) {
+  const PartialSums& partial = dynamic_shared<Workspace>().partial;
+  const int pieces = min(in.tokens - first, kTileTokens) * kPiecesInRow;
+#pragma unroll 1
+  for (int piece = threadIdx.x; piece / 32 * 32 < pieces; piece += kThreads) {
+    const int token = piece / kPiecesInRow, column = piece % kPiecesInRow * 8;
+    store(first + token, block.first_column + column, partial.rounded(token, column));
+  }
+}
+
+#if RING_TILES
+template <class Store>
+DEVICE void multiply_tiles(const HeadOperands& in, const HeadBlock& block, const Lane& lane,
+                           const StoredWeights& stored, Store store) {
+  auto& [partial, ring] = dynamic_shared<Workspace>();
   // Only the warps that fetch wait for the kernel ahead, so the others widen their weights meanwhile.
   // Neighbouring blocks choose others, which spreads them over an SM's schedulers.
-  const bool fetches = warp / K_WARPS == blockIdx.x % COLUMN_WARPS;
+  const bool fetches = lane.column_warp == blockIdx.x % COLUMN_WARPS;
   if (fetches) {
     wait_for_previous_kernel();
 #pragma unroll 1
@@ -191,28 +218,48 @@ DEVICE void multiply_head(const HeadOperands& in, const HeadBlock& block, Store 
   for (int first = block.first_token; first < in.tokens; first += in.token_step) {
     wait_for_batches<RING_TILES - 1>();
     __syncthreads();  // the kernel ahead has ended, the tile is whole, and the last one's sums are read
-
-    // Multiply
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float sums[2][4] = {};
-      multiply(sums, weights, &ring[slot].rows[8 * half + group][first_vector]);
-#pragma unroll
-      for (int index = 0; index < 8; ++index) {
-        const int token = 8 * half + 2 * place + index % 2, column = first_column + index / 2 * 8 + group;
-        partial.values[slice][token][column] = sums[index / 4][index % 4];
-      }
+      Fragment token;
+      load_fragment(token, &ring[slot].rows[8 * half + lane.group][lane.first_vector]);
+      lane.multiply_half(partial, half, weights, token);
     }
     __syncthreads();  // all slices are there before any is added up, and the tile is free
     if (fetches) ring[slot].fetch(in, block.head, first + RING_TILES * in.token_step);
     if (++slot == RING_TILES) slot = 0;
-
-    // Store
-    const int pieces = min(in.tokens - first, kTileTokens) * kPiecesInRow;
-#pragma unroll 1
-    for (int piece = threadIdx.x; piece / 32 * 32 < pieces; piece += kThreads) {
-      const int token = piece / kPiecesInRow, column = piece % kPiecesInRow * 8;
-      store(first + token, block.first_column + column, partial.rounded(token, column));
-    }
+    store_tile(in, block, first, store);
   }
+}
+#else
+// A block's only tile goes straight to its registers, which is sooner than through a ring.
+template <class Store>
+DEVICE void multiply_tiles(const HeadOperands& in, const HeadBlock& block, const Lane& lane,
+                           const StoredWeights& stored, Store store) {
+  Fragment weights[2][2], tokens[2];
+  wait_for_previous_kernel();
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int token = block.first_token + 8 * half + lane.group;
+    const Vector* row = in.a + block.head * in.head_stride + token * in.token_stride;
+    load_fragment(tokens[half], row + lane.first_vector, token < in.tokens);
+  }
+  stored.widen(weights);
+  PartialSums& partial = dynamic_shared<Workspace>().partial;
+  lane.multiply_half(partial, 0, weights, tokens[0]);
+  if (block.first_token + 8 < in.tokens) lane.multiply_half(partial, 1, weights, tokens[1]);
+  __syncthreads();  // all slices are there before any is added up
+  store_tile(in, block, block.first_token, store);
+}
+#endif
+
+// It waits for the kernel ahead. Whole warps call `store(token, column, vector)`, with a token's columns in
+// neighbouring lanes. The token may lie past the last.
+template <class Store>
+DEVICE void multiply_head(const HeadOperands& in, const HeadBlock& block, Store store) {
+  if (!in.has_final_weights) {
+    prefetch_head(in, block);
+    wait_for_previous_kernel();
+  }
+  const Lane lane;
+  multiply_tiles(in, block, lane, StoredWeights(in, block, lane.first_column, lane.first_vector), store);
 }
