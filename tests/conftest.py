@@ -57,6 +57,12 @@ def no_plans():
 
 
 @pytest.fixture
+def fp8_with_few_heads(monkeypatch):
+    """A small attention block then holds a block-fp8 `kv_up` as a large one does."""
+    monkeypatch.setattr("moeyard.layers.attention._MOST_16_BIT_HEADS", 0)
+
+
+@pytest.fixture
 def device():
     return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 

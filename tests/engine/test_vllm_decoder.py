@@ -156,6 +156,7 @@ def test_with_graphs_only_a_full_graphs_steps_are_ours(load, calls, monkeypatch)
 
 
 @pytest.mark.parametrize("stored", [None, "fp8"])
+@pytest.mark.usefixtures("fp8_with_few_heads")
 def test_a_reload_keeps_every_address_and_no_projection_has_two_copies(load, calls, tmp_path, stored):
     model, other = (with_drawn_norms(random_model("deepseek_v3", seed, q_lora_rank=None)) for seed in (0, 1))
     stepper = load(model, stored, "fp8_block")

@@ -241,10 +241,11 @@ def test_two_ranks_of_tensor_parallelism_add_up_to_the_whole():
 
 
 @pytest.mark.parametrize(
-    ("format", "nope", "element_bytes"), [("fp8_block", 128, 1), ("fp8_block", 192, 2), ("mxfp4", 128, 2)]
+    ("format", "heads", "nope", "element_bytes"),
+    [("fp8_block", 17, 128, 1), ("fp8_block", 16, 128, 2), ("fp8_block", 17, 192, 2), ("mxfp4", 17, 128, 2)],
 )
-def test_a_quantized_kv_up_gives_the_bits_of_its_rounded_values(device, format, nope, element_bytes):
-    sizes = replace(SMALL, nope=nope)
+def test_a_quantized_kv_up_gives_the_bits_of_its_rounded_values(device, format, heads, nope, element_bytes):
+    sizes = replace(SMALL, heads=heads, nope=nope)
     weights, batch = LayerWeights.random(sizes, device), Batch.random(sizes, 2, 9, device)
     stored, x = my.quantize(weights.attention["kv_up"], format), random_rows(2, HIDDEN, device=device)
     backend = None if device_info(device).arch == "sm_90" else "torch"  # Triton may order the sums otherwise
@@ -255,6 +256,7 @@ def test_a_quantized_kv_up_gives_the_bits_of_its_rounded_values(device, format, 
 
 
 @pytest.mark.parametrize("dense", ["bf16", "fp8_block"])
+@pytest.mark.usefixtures("fp8_with_few_heads")
 def test_a_state_dict_carries_every_weight(device, dense):
     first, second = (
         LayerWeights.random(SMALL, device, dense=dense, experts="mxfp4").layer() for _ in range(2)
@@ -333,6 +335,7 @@ def test_a_functional_call_with_other_packed_weights_is_refused(device):
 
 
 @pytest.mark.parametrize("state", AMBIENT_STATES)
+@pytest.mark.usefixtures("fp8_with_few_heads")
 def test_a_layer_built_and_run_in_a_state_gives_the_usual_bits(device, state):
     weights = LayerWeights.random(SMALL, device, dense="fp8_block", experts="nvfp4")
     rows, batch = random_rows(2, 3, HIDDEN, device=device), Batch.random(SMALL, 3, 9, device)
@@ -370,6 +373,7 @@ def test_a_change_to_the_experts_that_a_block_would_skip_is_refused(device, chan
 
 @pytest.mark.parametrize("format", [None, "fp8_group"])
 @pytest.mark.parametrize("dtype", RESIDUAL_DTYPES)
+@pytest.mark.usefixtures("fp8_with_few_heads")
 def test_a_layer_compiles_as_one_graph(device, format, dtype):
     stored = "fp8_block" if format else "bf16"
     layer = LayerWeights.random(SMALL, device, dense=stored, experts=stored).layer(activation_format=format)

@@ -24,6 +24,9 @@ from moeyard.runtime.ops import imported_on_use, op
 from moeyard.runtime.plan import Plan
 from moeyard.runtime.settings import BACKENDS
 
+# With so few, widening block fp8 takes longer than reading twice the bytes.
+_MOST_16_BIT_HEADS = 16
+
 
 class Attention(NamedTuple):
     """A block's weights and options, which `MLABlock` describes."""
@@ -134,7 +137,8 @@ def absorbed(kv_up: Weight, heads: int, nope: int, dtype: torch.dtype) -> dict[s
 
     names, step = ("key_up", "value_up", "key_scales", "value_scales"), FORMATS["fp8_block"].block_rows
     has_whole_blocks = nope % step == kv_up.shape[0] // heads % step == 0  # in each head's two parts
-    if isinstance(kv_up, QuantizedTensor) and kv_up.format == "fp8_block" and has_whole_blocks:
+    may_stay_fp8 = has_whole_blocks and heads > _MOST_16_BIT_HEADS
+    if isinstance(kv_up, QuantizedTensor) and kv_up.format == "fp8_block" and may_stay_fp8:
         codes, scales = kv_up.data.view(torch.uint8), kv_up.scales.view(torch.int32)
         return dict(zip(names, (*parts(codes, nope), *parts(scales, nope // step)), strict=True))
     return dict(zip(names, (*parts(values_of(kv_up, dtype), nope), None, None), strict=True))
