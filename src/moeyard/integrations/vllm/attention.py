@@ -18,6 +18,7 @@ from vllm.v1.attention.backend import AttentionCGSupport
 from moeyard import mla_append, mla_decode
 from moeyard.attention.registry import PORTABLE_WIDEST
 from moeyard.integrations.vllm.serving import Serving, decline_if
+from moeyard.runtime.arithmetic import ceil_div
 
 _FP8_CACHES = ("fp8", "fp8_e4m3")
 _WIDEST_LATENT, _WIDEST_ROPE = PORTABLE_WIDEST
@@ -130,8 +131,9 @@ class MoeyardMLAImpl(MLACommonImpl):
             "qo_indptr": step.qo_indptr,
             "max_queries": step.max_queries,
             "kv_scale": scale if self.has_fp8_cache else None,
-            # A graph cannot know the lengths that it will meet, and eager steps then share its kernels.
-            "expected_context": self._model_config.max_model_len,
+            # A graph cannot know the lengths that it will meet, so it takes the middle of their range.
+            # Eager steps then share its kernels.
+            "expected_context": ceil_div(self._model_config.max_model_len, 2),
         }
 
     def do_kv_cache_update(
