@@ -136,13 +136,24 @@ def test_a_request_has_the_same_bits_in_any_batch(launch, tmp_path):
     assert_matches(model, outputs)
 
 
-@pytest.mark.parametrize("case", ["plain", "block fp8", "eager"])
-def test_whole_layers_are_as_close_to_float32_as_the_other_parts(launch, tmp_path, case):
+@pytest.mark.parametrize(
+    ("family", "heads", "case"),
+    [
+        ("deepseek_v3", 16, "plain"),
+        ("deepseek_v3", 32, "block fp8"),  # heads enough for kv_b_proj to stay in fp8
+        ("deepseek_v3", 16, "eager"),
+        ("deepseek_v2", 16, "graphs"),
+        ("glm4_moe_lite", 20, "graphs"),
+    ],
+)
+def test_whole_layers_are_as_close_to_float32_as_the_other_parts(launch, tmp_path, family, heads, case):
     """The plain case has no query latent, and its graphs must follow a reload."""
-    sizes = {"num_attention_heads": 16, "num_key_value_heads": 16, "moe_intermediate_size": 384}
+    if family == "glm4_moe_lite":
+        pytest.importorskip("cutlass", reason="vLLM builds no float32 router on Hopper without CuTe DSL")
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": heads, "moe_intermediate_size": 384}
     sizes |= {"q_lora_rank": None} if case == "plain" else {}
     stored, step = ("fp8", "fp8_block") if case == "block fp8" else (), generating(*LENGTHS)
-    models = [random_model("deepseek_v3", seed, **sizes) for seed in range(1 + (case == "plain"))]
+    models = [random_model(family, seed, **sizes) for seed in range(1 + (case == "plain"))]
     folder, *others = (save(model, tmp_path / str(index), *stored) for index, model in enumerate(models))
     steps = [step, *(each for other in others for each in ({"reload": str(other)}, step))]
     options = ({} if stored else MXFP4) | CASES.get(case, {}) | {"enforce_eager": case == "eager"}
