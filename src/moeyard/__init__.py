@@ -31,7 +31,7 @@ from moeyard.runtime.cpp.source import CompileError
 from moeyard.runtime.precompile import precompile
 from moeyard.runtime.workspace import workspace_bytes
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BackendError",
