@@ -13,9 +13,16 @@ from moeyard.formats.encode import encode
 from moeyard.formats.tensor import QuantizedTensor, values_of
 from moeyard.layers.mlp import MLPBlock
 from moeyard.layers.rope import rope_table
-from moeyard.layers.synthetic import SMALL, Batch, LayerWeights, empty_cache, random_norm, random_rows
+from moeyard.layers.synthetic import (
+    SMALL,
+    Batch,
+    LayerWeights,
+    empty_cache,
+    random_norm,
+    random_rows,
+    random_weight,
+)
 from moeyard.matmul.api import Activations
-from moeyard.matmul.samples import in_format, random_values
 from moeyard.matmul.weight import Weight, pack_weight
 from moeyard.moe.samples import FP8_LAYER_LIMIT, LAYER_LIMIT, Experts, exact_route, exact_swiglu
 from moeyard.runtime.accuracy import ROUNDING_LIMIT, worst_row_error
@@ -106,7 +113,7 @@ def gemm_by_head_samples(device: torch.device) -> Iterator[Sample]:
         (256, 192, "bf16", "fp8_row"),
         (128, 512, "fp8_block", None),
     ):
-        a, w = random_rows(19, 3, k, device=device), _head_weight(stored, 3, n, k, device=device)
+        a, w = random_rows(19, 3, k, device=device), random_weight(stored, 3, n, k, device=device)
         expected = (a.double()[:, :, None] * values_of(w, a.dtype).double()).sum(dim=3).flatten(1)
         case = f"{n} by {k} in {stored}{f', to {format}' if format else ''}"
         yield Sample(
@@ -130,7 +137,7 @@ def mla_prepare_samples(device: torch.device) -> Iterator[Sample]:
             "rope": rope,
             "positions": torch.randint(99, (_TOKENS,), device=device),
             "slots": torch.randperm(16, device=device)[:_TOKENS],
-            "key_up": _head_weight(stored, 3, 512, 128, device=device),
+            "key_up": random_weight(stored, 3, 512, 128, device=device),
             "norm_weight": random_norm(512, device),
             "rope_table": rope_table(99, 64, device=device),
             "interleaved": interleaved,
@@ -232,10 +239,6 @@ def _quantizing_limit(rows: Activations) -> float:
     if not isinstance(rows, QuantizedTensor):
         return 0
     return FP8_LIMIT if rows.record.element is E4M3 else _COARSE_LIMIT
-
-
-def _head_weight(format: str, *shape: int, device: torch.device) -> Weight:
-    return in_format(random_values(*shape, device=device) / shape[-1] ** 0.5, format)
 
 
 def _product(a: torch.Tensor, w: Weight) -> torch.Tensor:
